@@ -1,0 +1,157 @@
+"""The engine's config, as `tuned.yaml` holds it."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PlainValidator, model_validator
+
+from runtime.settings import Lowered, Settings, read_yaml
+from runtime.units import Size
+
+FORMAT_VERSION = 1
+BLOCK_TOKENS = 16
+MAX_K = 32
+KNOBS = ("draft", "k", "prefill_chunk", "verify_chunk", "draft_kv_share")
+LOOKUPS = ("ngram",)
+
+_DTYPE_SPELLINGS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
+_K_FORMS = (
+    f"use a whole number from 0 to {MAX_K}, or a schedule from the smallest batch size to its k, "
+    "such as {1: 5, 8: 2, 32: 0}"
+)
+
+
+def _whole(value: Any) -> int:
+    if not isinstance(value, int | float | str) or not re.fullmatch(
+        r"\s*[0-9]{1,9}(\.0*)?\s*", str(value)
+    ):
+        raise ValueError(_K_FORMS)
+    return int(float(value))
+
+
+def _parse_k(value: Any) -> int | dict[int, int]:
+    """One number, or a schedule in order with no step that repeats the one before."""
+    given = value if isinstance(value, dict) else {1: value}
+    steps = sorted((_whole(batch), _whole(k)) for batch, k in given.items())
+    batches = [batch for batch, _ in steps]
+    if batches[:1] != [1] or len(set(batches)) < len(steps) or max(k for _, k in steps) > MAX_K:
+        raise ValueError(_K_FORMS)
+    schedule = {
+        batch: k for index, (batch, k) in enumerate(steps) if not index or k != steps[index - 1][1]
+    }
+    return schedule if len(schedule) > 1 else schedule[1]
+
+
+def _parse_share(value: Any) -> float | str:
+    text = (
+        str(value).strip().lower().replace(",", ".") if not isinstance(value, list | dict) else ""
+    )
+    if text == "even":
+        return text
+    if match := re.fullmatch(r"([0-9]*\.?[0-9]+(?:e-[0-9]+)?)\s*(%?)", text):
+        share = float(match[1]) / (100 if match[2] else 1)
+        if 0 <= share < 1:
+            return share
+    raise ValueError("use `even`, or a share from 0 to below 1, such as 0.1 or 10%")
+
+
+def _parse_draft(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    keyword = value.strip().lower().replace("-", "")
+    return keyword if keyword in ("none", *LOOKUPS) else value.strip()
+
+
+def _check_version(value: Any) -> Any:
+    if isinstance(value, int) and value > FORMAT_VERSION:
+        raise ValueError("a newer specdec-tuner wrote this file; upgrade to read it")
+    return value
+
+
+ModelName = Annotated[str, Field(min_length=1, max_length=4096)]
+DraftName = Annotated[ModelName, BeforeValidator(_parse_draft)]
+DraftLength = Annotated[int | dict[int, int], PlainValidator(_parse_k)]
+Share = Annotated[float | Literal["even"], PlainValidator(_parse_share)]
+Chunk = Annotated[int, Field(ge=1, le=65536)]
+Method = Annotated[Literal["coupled", "ratio", "block", "synthetic"], Lowered]
+FormatVersion = Annotated[Literal[1], BeforeValidator(_check_version)]
+
+
+def is_model(draft: str) -> bool:
+    return draft != "none" and draft not in LOOKUPS
+
+
+def locate(name: str, folder: Path) -> str:
+    """A model folder named in a file, found from that file's folder. Hub names stay as they are."""
+    path = folder / Path(name).expanduser()
+    return str(path.resolve()) if is_model(name) and path.is_dir() else name
+
+
+class Deployment(Settings):
+    """What a study and a config both state, and tuning leaves alone."""
+
+    format_version: FormatVersion = 1
+    target: ModelName
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16", "float16"],
+        BeforeValidator(lambda v: _DTYPE_SPELLINGS.get(v, v) if isinstance(v, str) else v),
+        Lowered,
+    ] = "auto"
+    memory: Size | None = None
+    tensor_parallel: Literal[1] = 1
+    device: Annotated[Literal["auto", "cpu", "cuda"], Lowered] = "auto"
+    kernels: Annotated[Literal["auto", "reference"], Lowered] = "auto"
+    draft_quantization: Annotated[Literal["auto", "none", "int8"], Lowered] = "auto"
+    max_batch: int = Field(default=128, ge=1, le=4096)
+    max_context: int | None = Field(default=None, ge=2)
+
+
+class EngineConfig(Deployment):
+    draft: DraftName = "none"
+    k: DraftLength = 4
+    prefill_chunk: Chunk = 512
+    verify_chunk: Chunk = 256
+    draft_kv_share: Share = "even"
+    verification: Method = "coupled"
+    synthetic_acceptance: tuple[Annotated[float, Field(ge=0, le=1)], ...] = ()
+
+    @model_validator(mode="after")
+    def _check_synthetic(self) -> Self:
+        rates = list(self.synthetic_acceptance)
+        if self.verification != "synthetic":
+            if rates:
+                raise ValueError("`synthetic_acceptance` needs `verification: synthetic`")
+        elif len(rates) < self.max_k or rates != sorted(rates, reverse=True):
+            raise ValueError(
+                "`synthetic_acceptance` needs a rate for each of the k positions, never rising"
+            )
+        return self
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        config = cls.parse(read_yaml(path), path)
+        return config.replace(
+            target=locate(config.target, path.parent), draft=locate(config.draft, path.parent)
+        )
+
+    @property
+    def schedule(self) -> dict[int, int]:
+        """The k in force from each batch size upwards."""
+        if self.draft == "none":
+            return {1: 0}
+        return self.k if isinstance(self.k, dict) else {1: self.k}
+
+    @property
+    def max_k(self) -> int:
+        return max(self.schedule.values())
+
+    def k_at(self, batch: int) -> int:
+        return [k for start, k in self.schedule.items() if start <= max(batch, 1)][-1]
+
+    def as_dict(self) -> dict[str, Any]:
+        """The documented flat keys, and whichever others differ from their defaults."""
+        always = {"format_version", "target", "dtype", "memory", "tensor_parallel", *KNOBS}
+        changed = set(self.model_dump(mode="json", exclude_defaults=True))
+        data = self.model_dump(mode="json", include=always | changed, exclude_none=True)
+        return data | {"k": self.k}

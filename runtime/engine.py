@@ -1,0 +1,168 @@
+"""The engine: loaded models, one memory budget, and a scheduler driving a runner."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from runtime.budget import Capacity, divide
+from runtime.completion import Completion, Reader
+from runtime.config import Deployment, EngineConfig, is_model
+from runtime.errors import BudgetError, RequestError, UserError
+from runtime.execution.memory import allocate, default_memory
+from runtime.execution.runner import Runner
+from runtime.execution.streams import CudaStream, Stream
+from runtime.metrics import Metrics
+from runtime.models.library import ModelLibrary
+from runtime.models.tokenizer import Messages
+from runtime.models.transformer import Transformer
+from runtime.params import SamplingParams
+from runtime.request import Request
+from runtime.scheduler import Scheduler
+from runtime.text import TextStream
+
+Prompt = str | Sequence[int] | Messages
+
+_NEEDS_RESTART = Deployment.model_fields.keys() - {"memory", "max_batch", "max_context"}
+_KEEPS_KV = ("draft", "max_batch")
+
+
+@contextmanager
+def _within_device() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise BudgetError(
+            "The device ran out of memory; lower `memory` or a chunk size."
+        ) from error
+
+
+class Engine:
+    """Drive it from one thread. `prepare` alone may be called from others."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        library: ModelLibrary | None = None,
+        stream: Stream | None = None,
+    ) -> None:
+        self.library = library or ModelLibrary(config)
+        self.tokenizer, device = self.library.tokenizer, self.library.device
+        self.stream = stream or (CudaStream if device.type == "cuda" else Stream)(device)
+        draft, target = self._load_draft(config), self.library.target
+        with _within_device():
+            self._default_memory = config.memory or default_memory(config, target, draft)
+            self.config = config.replace(memory=self._default_memory)
+            capacity = divide(self.config, target.footprint, draft.footprint if draft else None)
+            self.arena = allocate(capacity.kv_bytes, device)
+            runner = Runner(self.config, capacity, target, draft, self.arena, self.stream)
+        self.scheduler = Scheduler(self.config, capacity, time, runner, self.stream.overlaps)
+        self.metrics = Metrics(self.scheduler, config.target)
+
+    def generate(
+        self, prompts: Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams]
+    ) -> list[Completion]:
+        """Answer every prompt, in one continuous batch."""
+        if isinstance(prompts, str):
+            raise RequestError("`prompts` is a list; put a single prompt in one.", "prompts")
+        each = [params] * len(prompts) if isinstance(params, SamplingParams) else params
+        readers = [self.prepare(*pair) for pair in zip(prompts, each, strict=True)]
+        try:
+            for reader in readers:
+                self.scheduler.add(reader.request)
+            while self.scheduler.busy:
+                self.step()
+        finally:
+            self.abort_all()
+        return [reader.take() for reader in readers]
+
+    def prepare(self, prompt: Prompt, params: SamplingParams) -> Reader:
+        """Check a request and make it ready for `scheduler.add`."""
+        tokens = self.encode(prompt)
+        vocabulary = self.library.shape.vocabulary
+        named = {
+            "prompt": tokens,
+            "logit_bias": params.logit_bias,
+            "stop_token_ids": params.stop_token_ids,
+        }
+        for name, ids in named.items():
+            if ids and not 0 <= min(ids) <= max(ids) < vocabulary:
+                raise RequestError(f"`{name}` has a token id outside 0 to {vocabulary - 1}.", name)
+        ends = () if params.ignore_eos else self.tokenizer.end_tokens
+        stop_ids = frozenset(t for t in (*ends, *params.stop_token_ids) if 0 <= t < vocabulary)
+        text = TextStream(self.tokenizer.decode, tokens, params, stop_ids)
+        request = Request(tokens, params, stop_ids, watch=text)
+        request.fit(self.scheduler.capacity.context)
+        return Reader(request, text)
+
+    def encode(self, prompt: Any) -> list[int]:
+        """Text is completed as it stands; messages go through the chat template."""
+        if isinstance(prompt, str):
+            return self.tokenizer.encode(prompt)
+        if prompt and isinstance(prompt[0], dict):
+            return self.tokenizer.encode_chat(prompt)
+        return list(prompt)
+
+    def step(self) -> None:
+        """If the device fails, so do the requests on it; those still waiting are kept."""
+        try:
+            with _within_device():
+                self.scheduler.step()
+        except Exception:
+            for request in list(self.scheduler.running):
+                self.scheduler.abort(request, "error")
+            self.forget_prefixes()
+            raise
+
+    def abort_all(self) -> None:
+        for request in (*self.scheduler.waiting, *self.scheduler.running):
+            self.scheduler.abort(request)
+        self.scheduler.drain()
+
+    def forget_prefixes(self) -> None:
+        self.scheduler.target_pool.forget()
+        self.scheduler.draft_pool.forget()
+
+    def reconfigure(self, config: EngineConfig) -> None:
+        """Apply `config` between steps, reloading no weights. If it raises, the old one stands.
+
+        Running requests go on; if the pools change size, they are recomputed.
+        """
+        for key in sorted(_NEEDS_RESTART):
+            if getattr(config, key) != getattr(self.config, key):
+                raise UserError(f"`{key}` cannot change on a loaded engine; restart it.")
+        config = config.replace(memory=config.memory or self._default_memory)
+        draft = self._load_draft(config)
+        capacity = divide(config, self.library.target.footprint, draft.footprint if draft else None)
+        self.scheduler.drain()
+        requests = (*self.scheduler.running, *self.scheduler.waiting)
+        for request in requests:
+            if max(request.fit(capacity.context) - 1, len(request.tokens)) >= capacity.context:
+                raise BudgetError("A request in progress would no longer fit; try again later.")
+        before = self.config, self.scheduler.capacity, self._load_draft(self.config)
+        try:
+            self._apply(config, capacity, draft)
+        except BudgetError:
+            self._apply(*before)
+            raise
+        for request in requests:
+            request.max_length = request.fit(capacity.context)
+
+    def _load_draft(self, config: EngineConfig) -> Transformer | None:
+        return self.library.load(config.draft) if is_model(config.draft) else None
+
+    def _apply(self, config: EngineConfig, capacity: Capacity, draft: Transformer | None) -> None:
+        same = all(getattr(config, key) == getattr(self.config, key) for key in _KEEPS_KV)
+        keep_kv = same and capacity == self.scheduler.capacity and len(self.arena) > 0
+        self.stream.forget()
+        with _within_device():
+            if capacity.kv_bytes != len(self.arena):
+                # The old arena goes first: a card has no room for both.
+                self.scheduler.detach()
+                self.arena = self.arena.new_empty(0)
+                self.arena, keep_kv = allocate(capacity.kv_bytes, self.library.device), False
+            runner = Runner(config, capacity, self.library.target, draft, self.arena, self.stream)
+        self.scheduler.configure(config, capacity, runner, keep_kv)
+        self.config = config

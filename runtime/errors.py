@@ -1,0 +1,17 @@
+"""Errors whose message is meant for the user as it stands."""
+
+
+class UserError(Exception):
+    """Something that the user can put right. The message names the cause and the fix."""
+
+
+class BudgetError(UserError):
+    """A config does not fit its memory budget or the device."""
+
+
+class RequestError(UserError):
+    """One request cannot be served. `param` names the field at fault."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param

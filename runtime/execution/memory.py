@@ -1,0 +1,65 @@
+"""The memory budget's default, and the arena that both KV pools are views of."""
+
+from dataclasses import replace
+
+import psutil
+import torch
+from torch import Tensor
+
+from runtime.budget import divide
+from runtime.config import EngineConfig
+from runtime.errors import BudgetError
+from runtime.execution.probe import Probe, probe_step
+from runtime.execution.runner import Runner
+from runtime.execution.streams import Stream
+from runtime.models.transformer import Transformer
+from runtime.params import SamplingParams
+from runtime.units import round_size
+
+CPU_MEMORY = 3 * 2**30
+_MIB = 2**20
+# Graphs keep a pool of scratch beside the eager steps' own, and the driver needs room for them.
+_ACTIVATION_COPIES = 3
+_CARD_MARGIN = 0.04
+
+
+def default_memory(config: EngineConfig, target: Transformer, draft: Transformer | None) -> int:
+    """On a card: what stays free beside the largest step that `config` allows."""
+    device = target.kernels.device
+    if device.type != "cuda":
+        return CPU_MEMORY
+    peak = largest_step_bytes(config, target)
+    torch.cuda.empty_cache()
+    free, whole = torch.cuda.mem_get_info(device)
+    spare = free - _ACTIVATION_COPIES * peak - int(_CARD_MARGIN * whole)
+    if spare < _MIB:
+        raise BudgetError("The weights leave no room on the card for KV. Lower `prefill_chunk`.")
+    return (spare + (draft.footprint.weight_bytes if draft else 0)) // _MIB * _MIB
+
+
+def run_largest_step(config: EngineConfig, target: Transformer) -> None:
+    """A full `prefill_chunk`, on a pool of one block that every position shares."""
+    plain = config.replace(draft="none", memory=2**60)
+    capacity = divide(plain, target.footprint, None)
+    one_block = replace(capacity, target_blocks=1)
+    arena = allocate(target.footprint.block_bytes, target.kernels.device).zero_()
+    length = min(config.prefill_chunk, capacity.context - 1)
+    probes = [Probe(length, length)] * min(config.prefill_chunk // length, config.max_batch)
+    runner = Runner(plain, one_block, target, None, arena, Stream(target.kernels.device))
+    runner.launch(probe_step(probes, SamplingParams(), one_block))()
+
+
+def largest_step_bytes(config: EngineConfig, target: Transformer) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    run_largest_step(config, target)
+    return torch.cuda.max_memory_allocated() - before
+
+
+def allocate(size: int, device: torch.device) -> Tensor:
+    """Left as found: the CPU maps its pages only as blocks come into use."""
+    if device.type == "cpu" and size > (whole := psutil.virtual_memory().total):
+        raise BudgetError(f"`memory` exceeds this machine's {round_size(whole)}; lower it.")
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    return torch.empty(size, dtype=torch.uint8, device=device)

@@ -1,0 +1,34 @@
+"""Made-up steps of a chosen size, for timing and for finding the peak of memory."""
+
+from collections.abc import Sequence
+from itertools import cycle, islice
+from typing import NamedTuple
+
+from runtime.budget import Capacity
+from runtime.config import BLOCK_TOKENS
+from runtime.params import SamplingParams
+from runtime.request import Request
+from runtime.step import DRAFT_REREAD, Work
+
+
+class Probe(NamedTuple):
+    """One entry of a step: a sequence of `length` tokens, whose last `rows` the target reads."""
+
+    length: int
+    rows: int = 1
+    k: int = 0
+    draft_rows: int = 0  # 0 with k above 0 stands for a lookup
+
+
+def probe_step(probes: Sequence[Probe], params: SamplingParams, capacity: Capacity) -> list[Work]:
+    """Running it overwrites the pools' first blocks, so the engine must be idle and forget them."""
+    pools = cycle(range(capacity.target_blocks)), cycle(range(max(capacity.draft_blocks, 1)))
+    step = []
+    for seat, (length, rows, k, draft_rows) in enumerate(probes):
+        request = Request([position % 64 for position in range(length)], params, seat=seat)
+        for lease, pool in zip((request.target, request.draft), pools, strict=True):
+            lease.blocks = list(islice(pool, -(-(length + k) // BLOCK_TOKENS)))
+        draft_behind = draft_rows + (DRAFT_REREAD if draft_rows and not k else 0)
+        lookup = () if draft_rows else [0] * k
+        step.append(Work(request, 0, length, rows, rows, k, draft_behind, draft_rows, lookup))
+    return step

@@ -1,0 +1,115 @@
+"""One speculative step on the device: propose, score, verify."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from runtime.budget import Capacity
+from runtime.config import BLOCK_TOKENS, EngineConfig
+from runtime.execution.plan import HEADER_ROWS, DeviceStep, Plan, Shape, write_table
+from runtime.execution.sequences import Sequences, spread
+from runtime.execution.streams import Stream
+from runtime.models.transformer import Transformer
+from runtime.proposers.draft_model import DraftModel
+from runtime.proposers.lookup import NgramIndex
+from runtime.request import Request
+from runtime.sampling.adjust import adjusts
+from runtime.sampling.report import read_reports
+from runtime.sampling.verifier import Verifier
+from runtime.step import Outcome, Work, bucket
+
+
+class Runner:
+    """The executor for one config. No phase reads a tensor's value on the host, and phases meet
+    only in fixed buffers, so that each can be captured as a CUDA graph."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        capacity: Capacity,
+        target: Transformer,
+        draft: Transformer | None,
+        arena: Tensor,
+        stream: Stream,
+    ) -> None:
+        self._config, self._target, self._stream = config, target, stream
+        self._sequences = Sequences(config.max_batch, capacity.context, stream)
+        self._table_rows = HEADER_ROWS + 2 * -(-capacity.context // BLOCK_TOKENS)
+        self._tables: dict[int, Tensor] = {}  # by bucket of entries
+        split = capacity.target_blocks * target.footprint.block_bytes
+        self._cache = target.view_cache(arena[:split])
+        self._draft = None
+        if draft:
+            pool = arena[split:][: capacity.draft_blocks * draft.footprint.block_bytes]
+            self._draft = DraftModel(config, draft, pool, target.shape.vocabulary, self._sequences)
+        self._hidden = arena.new_empty(
+            bucket(config.prefill_chunk), target.shape.width, dtype=target.kernels.compute_dtype
+        )
+        self._verifier = Verifier(config, target, self._draft, self._sequences)
+
+    @torch.inference_mode()
+    def launch(self, step: list[Work]) -> Callable[[], Outcome]:
+        stream, verifier = self._stream, self._verifier
+        self._sequences.seat(step)
+        shape = Shape.of(step, self._config.verify_chunk, stream.padded)
+        now = DeviceStep(step, shape, self._upload(step, shape.entries))
+        # Penalties and reports are worked out request by request, which no graph can replay.
+        alike = not any(adjusts(work.request) or work.request.params.reports for work in step)
+        common = shape.entries, shape.k, shape.sampled, shape.filtered
+
+        marks = [stream.mark()]
+        if shape.draft.rows or shape.looks_up:
+            key = "propose", *common, shape.draft, shape.drafting, shape.looks_up
+            stream.run(key if alike else None, lambda: self._propose(now))
+        marks.append(stream.mark())
+        stream.run(("score", shape.entries, shape.target), lambda: self._score(now))
+        marks.append(stream.mark())
+        reports: dict[int, list[Tensor]] = {}
+        if shape.chunks:
+            verify_key = ("verify", *common) if alike else None
+            stream.run(verify_key, lambda: verifier.verify(now, self._hidden, reports))
+        marks.append(stream.mark())
+
+        result = verifier.result[: len(step), : shape.k + 2]
+        wait = stream.fetch(
+            [result, *(part for parts in reports.values() for part in parts)], marks
+        )
+
+        def outcome() -> Outcome:
+            (rows, *parts), (propose, score, verify) = wait()
+            tokens = [row[1 : row[0] + 2] for row in rows.tolist()]
+            read = read_reports(step, tokens, reports, parts)
+            return Outcome(tokens, (propose, score, verify), len(shape.chunks), read)
+
+        return outcome
+
+    def lookup(self, request: Request, k: int) -> Sequence[int]:
+        request.state = request.state or NgramIndex()
+        return request.state.propose(request.tokens, k)
+
+    def _upload(self, step: list[Work], entries: int) -> Plan:
+        table = write_table(step, entries, self._sequences.spare_seat)
+        if not self._stream.padded:
+            return Plan.of(self._stream.upload(table))
+        if entries not in self._tables:
+            self._tables[entries] = self._sequences.tokens.new_zeros(self._table_rows, entries)
+        self._stream.write(self._tables[entries], table)
+        return Plan.of(self._tables[entries])
+
+    def _propose(self, step: DeviceStep) -> None:
+        sequences, plan = self._sequences, step.plan
+        if step.shape.looks_up:
+            ahead = torch.arange(step.shape.k, device=plan.seat.device)
+            positions = sequences.length[plan.seat][:, None] + ahead
+            sequences.tokens[plan.seat[:, None], positions] = plan.lookup[:, : step.shape.k]
+        if self._draft and step.shape.draft.rows:
+            self._draft.propose(step)
+
+    def _score(self, step: DeviceStep) -> None:
+        """Every prefill, decode and draft token of the step, in one pass over the target."""
+        sequences, plan, size = self._sequences, step.plan, step.shape.target
+        first = sequences.length[plan.seat] - plan.behind
+        rows = spread(plan.rows + plan.k, size.rows)
+        batch = sequences.batch(rows, plan.seat, first, plan.target_tables, size.longest)
+        self._hidden[: size.rows] = self._target.forward(batch, self._cache)

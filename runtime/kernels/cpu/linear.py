@@ -1,0 +1,137 @@
+"""Matrix products over weights packed into panels."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numba import njit, prange
+from torch import Tensor
+
+from runtime.kernels.cpu.scalars import only_prange, widen
+from runtime.kernels.cpu.tile import PANEL_COLUMNS, PANEL_ROWS, tile_product
+
+# Activations are walked in slabs that stay in the L2 cache while the weights stream past.
+_SLAB_ROWS = 48
+_SLAB_DEPTH = 2048
+_PREFETCH_BYTES = 4096
+_CACHE_LINE = 64
+
+_tile = tile_product(PANEL_ROWS, PANEL_COLUMNS)
+
+
+class Panels(NamedTuple):
+    panels: np.ndarray  # [panels, depth, PANEL_COLUMNS]: fp32, int8, or bf16 held as int16
+    affine: np.ndarray  # [2, columns]: scales and biases; empty if there are none
+    outputs: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.panels.nbytes + self.affine.nbytes
+
+
+@njit(cache=True, nogil=True)
+def _multiply_panels(
+    out: np.ndarray, tiles: np.ndarray, panels: np.ndarray, first: int, last: int
+) -> None:
+    rows, columns = out.shape
+    num_tiles, depth, tile_rows = tiles.shape
+    line_bytes = PANEL_COLUMNS * panels.itemsize
+    num_slabs = -(-rows // _SLAB_ROWS)
+    slab_tiles = -(-num_tiles // num_slabs)
+    for low in range(0, num_tiles, slab_tiles):
+        count = min(slab_tiles, num_tiles - low)
+        slab_depth = _SLAB_DEPTH if count > 1 else depth
+        for top in range(0, depth, slab_depth):
+            lines = min(slab_depth, depth - top)
+            for panel in range(first, last):
+                here = (panel * depth + top) * PANEL_COLUMNS
+                for index in range(count):
+                    # One tile prefetches just ahead of itself. Several share out the next panel,
+                    # so that memory stays busy during all of the arithmetic.
+                    ahead = (here + _PREFETCH_BYTES // panels.itemsize, line_bytes)
+                    if count > 1:
+                        share = (depth + index * lines // count) * PANEL_COLUMNS
+                        ahead = (here + share, -(-line_bytes // count))
+                    row = (low + index) * tile_rows
+                    _tile(
+                        min(tile_rows, rows - row),
+                        (out, row * columns + panel * PANEL_COLUMNS, columns),
+                        (tiles, ((low + index) * depth + top) * tile_rows, tile_rows, 1),
+                        (panels, here, PANEL_COLUMNS),
+                        lines,
+                        ahead,
+                    )
+
+
+@njit(cache=True, nogil=True)
+def _interleave(x: np.ndarray, tiles: np.ndarray) -> None:
+    """Copy rows of `x` [rows, depth] into `tiles` [tiles, depth, rows of a tile]."""
+    tile_rows = tiles.shape[2]
+    for row in range(len(x)):
+        tile, lane = divmod(row, tile_rows)
+        source, column = x[row], tiles[tile, :, lane]
+        for index in range(len(source)):
+            column[index] = source[index]
+
+
+@njit(cache=True, nogil=True)
+def _finish(out: np.ndarray, affine: np.ndarray) -> None:
+    scale, bias = affine[0], affine[1]
+    for row in range(len(out)):
+        line = out[row]
+        for column in range(len(line)):
+            line[column] = line[column] * scale[column] + bias[column]
+
+
+@njit(cache=True, nogil=True, parallel=only_prange())
+def multiply(x: np.ndarray, panels: np.ndarray, affine: np.ndarray, threads: int) -> np.ndarray:
+    """`x` [rows, depth] times `panels`, then each column's scale and bias if `affine` has any."""
+    (rows, depth), count = x.shape, len(panels)
+    num_tiles = -(-rows // PANEL_ROWS)
+    tiles = np.empty((num_tiles, depth, -(-rows // num_tiles)), np.float32)
+    _interleave(x, tiles)
+    out = np.zeros((rows, count * PANEL_COLUMNS), np.float32)
+    for part in prange(threads):
+        index = np.int64(part)
+        _multiply_panels(
+            out, tiles, panels, count * index // threads, count * (index + 1) // threads
+        )
+    if affine.size:
+        _finish(out, affine)
+    return out
+
+
+@njit(cache=True, nogil=True)
+def gather_columns(panels: np.ndarray, affine: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Rows of the original weight, which makes a packed matrix an embedding table as well."""
+    out = np.empty((len(columns), panels.shape[1]), np.float32)
+    for row, column in enumerate(columns):
+        panel, lane = divmod(column, PANEL_COLUMNS)
+        scale = affine[0, column] if affine.size else np.float32(1)
+        for index in range(out.shape[1]):
+            out[row, index] = widen(panels[panel, index, lane]) * scale
+    return out
+
+
+def pack(weight: Tensor, bias: Tensor | None, int8: bool) -> Panels:
+    """bf16 weights stay bf16, and any others become fp32, unless `int8`."""
+    outputs, depth = weight.shape
+    count = -(-outputs // PANEL_COLUMNS)
+    affine = np.zeros((2, count * PANEL_COLUMNS if int8 or bias is not None else 0), np.float32)
+    affine[0] = 1
+    if bias is not None:
+        affine[1, :outputs] = bias.float().numpy()
+    if int8:
+        scale = (weight.abs().amax(1).float() / 127).clamp(min=1e-30)
+        weight = (weight / scale[:, None]).round_().to(torch.int8)
+        affine[0, :outputs] = scale.numpy()
+    else:
+        weight = weight.view(torch.int16) if weight.dtype == torch.bfloat16 else weight.float()
+    if outputs % PANEL_COLUMNS:
+        weight = torch.nn.functional.pad(weight, (0, 0, 0, -outputs % PANEL_COLUMNS))
+    # numpy asks the kernel for huge pages, which saves a TLB miss every 4 KiB of weights.
+    memory = np.empty(weight.nbytes + _CACHE_LINE, np.uint8)
+    aligned = memory[-memory.ctypes.data % _CACHE_LINE :][: weight.nbytes]
+    panels = torch.from_numpy(aligned).view(weight.dtype).view(count, depth, PANEL_COLUMNS)
+    panels.copy_(weight.view(count, PANEL_COLUMNS, depth).transpose(1, 2))
+    return Panels(panels.numpy(), affine, outputs)

@@ -1,0 +1,105 @@
+"""The operations that a backend provides. `reference.py` is their definition."""
+
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+# A backend's own array type. Activations, batches and the KV cache cross into it with `adopt`.
+Array = Any
+Matrix = Any
+
+
+class Batch(NamedTuple):
+    """The rows of one forward pass: each entry's rows follow one another. All but `hidden` int32.
+
+    Rows past `starts[-1]` are padding. They write no KV, and their outputs mean nothing.
+    """
+
+    tokens: Array  # [rows]
+    positions: Array  # [rows], for RoPE
+    slots: Array  # [rows]: block * BLOCK_TOKENS + offset to write KV to, or -1
+    starts: Array  # [entries + 1]: each entry's first row
+    context: Array  # [entries]: keys that the entry's last row sees, itself included
+    tables: Array  # [entries, blocks]
+    # [rows] int64. Bit j hides the key j + 1 places before the row's own, which makes trees of
+    # rows. All zero for a chain.
+    hidden: Array
+    longest: int  # no entry has more rows
+
+
+class Distribution(NamedTuple):
+    """softmax(logits / temperature) over the tokens whose logit reaches `cutoff`, row by row."""
+
+    logits: Tensor  # [rows, vocabulary]
+    temperature: Tensor  # [rows]; 0 is greedy
+    cutoff: Tensor  # [rows]
+
+
+class Kernels(Protocol):
+    """The KV cache is [blocks, layers, 2, kv heads, BLOCK_TOKENS, head size]; how a backend lays
+    out the last two dimensions is its own affair. No operation reads a value on the host."""
+
+    device: torch.device
+    dtype: torch.dtype  # of the KV cache
+    compute_dtype: torch.dtype  # of activations
+
+    def adopt(self, tensor: Tensor) -> Array: ...
+
+    def release(self, array: Array) -> Tensor: ...
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, int8: bool = False) -> Matrix:
+        """Prepare `weight` [outputs, inputs] for `linear` and `embed`. It has `nbytes`."""
+
+    def embed(self, table: Matrix, tokens: Array) -> Array: ...
+
+    def linear(self, x: Array, matrix: Matrix) -> Array: ...
+
+    def add_rms_norm(
+        self, residual: Array, update: Array | None, weight: Array, eps: float
+    ) -> Array:
+        """Add `update` to `residual` in place, and return the sum normalised."""
+
+    def rope_store(
+        self,
+        qkv: Array,
+        rotation: Array,
+        norms: Array | None,
+        eps: float,
+        cache: Array,
+        layer: int,
+        batch: Batch,
+    ) -> Array:
+        """Rotate queries and keys, write keys and values, and return queries [rows, heads, size].
+
+        `rotation` is [rows, 2, size / 2], cosines then sines, in fp32. `norms` is [2, size], the
+        RMSNorm weights for each query head and each key head.
+        """
+
+    def attention(self, queries: Array, cache: Array, layer: int, batch: Batch) -> Array: ...
+
+    def gated(self, gate_up: Array) -> Array: ...
+
+    def cutoff(self, logits: Tensor, settings: Tensor) -> Tensor:
+        """The lowest logit that survives the filters. `settings` is [rows, 4]: temperature, top_k,
+        top_p and min_p. Ties survive together."""
+
+    def pick(self, rows: Distribution, seeds: Tensor, positions: Tensor) -> Tensor:
+        """Each row's best token after Gumbel noise, as int32; BROKEN if its logits hold a NaN."""
+
+    def log_mass(self, rows: Distribution) -> Tensor:
+        """log of each row's normaliser. Needs temperatures above 0."""
+
+    def pick_residual(
+        self,
+        target: Distribution,
+        draft: Distribution,
+        offsets: Tensor,
+        seeds: Tensor,
+        positions: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        """Sample from max(a - b, 0), and return its total as well.
+
+        a and b are exp(logits / temperature + offset) of the survivors in `target` and `draft`,
+        and `offsets` is [rows, 2]. Where rounding leaves nothing, the target decides alone.
+        """

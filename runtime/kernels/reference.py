@@ -1,0 +1,157 @@
+"""Every kernel in plain torch: the definition that the fast ones are checked against."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from runtime.config import BLOCK_TOKENS
+from runtime.kernels.interface import Array, Batch, Distribution, Matrix
+from runtime.kernels.noise import RESIDUAL_FLOOR, gumbel
+from runtime.step import BROKEN
+
+
+class Dense(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self if part is not None)
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = x.float()
+    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype) * weight
+
+
+def scaled(rows: Distribution) -> Tensor:
+    """logits / temperature in fp32, and -inf for the tokens filtered out."""
+    logits = rows.logits.float()
+    return (logits / rows.temperature[:, None]).masked_fill(
+        logits < rows.cutoff[:, None], -torch.inf
+    )
+
+
+def _best(scores: Tensor) -> Tensor:
+    value, token = scores.max(-1)
+    return token.masked_fill(~value.isfinite(), BROKEN).int()
+
+
+class ReferenceKernels:
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = self.compute_dtype = dtype
+
+    def adopt(self, tensor: Tensor) -> Array:
+        return tensor
+
+    def release(self, array: Array) -> Tensor:
+        return array
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, int8: bool = False) -> Matrix:
+        assert not int8
+        bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
+        return Dense(weight.to(self.device, self.dtype, copy=True), bias)
+
+    def embed(self, table: Matrix, tokens: Array) -> Array:
+        return functional.embedding(tokens, table.weight)
+
+    def linear(self, x: Array, matrix: Matrix) -> Array:
+        return functional.linear(x, matrix.weight, matrix.bias)
+
+    def add_rms_norm(
+        self, residual: Array, update: Array | None, weight: Array, eps: float
+    ) -> Array:
+        if update is not None:
+            residual += update
+        return _rms_norm(residual, weight, eps)
+
+    def rope_store(
+        self,
+        qkv: Array,
+        rotation: Array,
+        norms: Array | None,
+        eps: float,
+        cache: Array,
+        layer: int,
+        batch: Batch,
+    ) -> Array:
+        kv_heads, _, size = cache.shape[3:]
+        heads = qkv.view(len(qkv), -1, size)
+        queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+        if norms is not None:
+            queries, keys = _rms_norm(queries, norms[0], eps), _rms_norm(keys, norms[1], eps)
+        cos, sin = rotation[:, None, 0], rotation[:, None, 1]
+
+        def rotate(x: Tensor) -> Tensor:
+            low, high = x.float().chunk(2, -1)
+            return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
+
+        # Leaving padding out would need its count on the host, so it repeats the first row's write.
+        source = torch.arange(len(qkv), device=qkv.device) * (batch.slots >= 0)
+        slots = batch.slots[source]
+        written = torch.stack([rotate(keys), values], 1)[source]
+        cache[:, layer][slots // BLOCK_TOKENS, :, :, slots % BLOCK_TOKENS] = written.to(cache.dtype)
+        return rotate(queries)
+
+    def attention(self, queries: Array, cache: Array, layer: int, batch: Batch) -> Array:
+        device, rows = queries.device, len(queries)
+        # [entries, kv heads, keys, size] each
+        keys, values = cache[:, layer][batch.tables].permute(2, 0, 3, 1, 4, 5).flatten(3, 4)
+        index = torch.arange(keys.shape[2], device=device)
+        unwritten = (index >= batch.context[:, None])[:, None, :, None]  # may hold NaN
+        keys, values = (x.masked_fill(unwritten, 0).float() for x in (keys, values))
+
+        offset = torch.arange(batch.longest, device=device)
+        row = (batch.starts[:-1, None] + offset).clamp(max=rows - 1)  # [entries, longest]
+        own = (batch.context - batch.starts.diff())[:, None] + offset
+        back = own[..., None] - index - 1
+        hidden = (batch.hidden[row][..., None] >> back.clamp(0, 63) & 1).bool()
+        visible = (back >= -1) & ~(hidden & (back >= 0) & (back < 63))
+        out = functional.scaled_dot_product_attention(
+            queries[row].transpose(1, 2).float(), keys, values, visible[:, None], enable_gqa=True
+        )
+        every = torch.arange(rows, device=device, dtype=torch.int32)
+        entry = torch.searchsorted(batch.starts[1:], every, right=True).clamp(max=len(row) - 1)
+        within = (every - batch.starts[entry]).clamp(max=batch.longest - 1)
+        return out[entry, :, within].flatten(1).to(queries.dtype)
+
+    def gated(self, gate_up: Array) -> Array:
+        gate, up = gate_up.chunk(2, -1)
+        return functional.silu(gate) * up
+
+    def cutoff(self, logits: Tensor, settings: Tensor) -> Tensor:
+        temperature, top_k, top_p, min_p = settings[:, :, None].unbind(1)
+        ordered = logits.float().sort(-1, descending=True).values
+        vocabulary = ordered.shape[1]
+        kth = ordered.gather(1, top_k.where(top_k > 0, vocabulary).clamp(max=vocabulary).long() - 1)
+        weights = ((ordered - ordered[:, :1]) / temperature.clamp(min=1e-30)).exp()
+        kept = (ordered >= kth) & (weights >= min_p.where(temperature > 0, 1))
+        weights = weights * kept
+        before = weights.cumsum(-1) - weights
+        kept &= (before < top_p * weights.sum(-1, keepdim=True)) | (top_p >= 1)
+        return ordered.masked_fill(~kept, torch.inf).amin(-1)
+
+    def pick(self, rows: Distribution, seeds: Tensor, positions: Tensor) -> Tensor:
+        logits = rows.logits.float()
+        scores = logits + rows.temperature[:, None] * gumbel(seeds, positions, logits.shape[1])
+        return _best(scores.masked_fill(logits < rows.cutoff[:, None], -torch.inf))
+
+    def log_mass(self, rows: Distribution) -> Tensor:
+        return scaled(rows).logsumexp(-1)
+
+    def pick_residual(
+        self,
+        target: Distribution,
+        draft: Distribution,
+        offsets: Tensor,
+        seeds: Tensor,
+        positions: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        target_scores = scaled(target) + offsets[:, :1]
+        target_probs = target_scores.exp()
+        residual = (target_probs - (scaled(draft) + offsets[:, 1:]).exp()).clamp(min=0)
+        scores = (residual + RESIDUAL_FLOOR * target_probs).log()
+        return _best(scores + gumbel(seeds, positions, scores.shape[1])), residual.sum(-1)

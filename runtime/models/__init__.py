@@ -1,0 +1,1 @@
+"""Llama-family models: finding a checkpoint, checking it, loading it and running it."""

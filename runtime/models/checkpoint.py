@@ -1,0 +1,83 @@
+"""A model's files, in a folder or on the Hugging Face hub. Imports no torch."""
+
+import hashlib
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import errors, snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
+
+from runtime.errors import UserError
+
+_SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
+_INDEX = "model.safetensors.index.json"
+
+
+class _Silent(tqdm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **{**kwargs, "disable": True})
+
+
+class Checkpoint:
+    """Opening one fetches its config and tokenizer. Weights come only when asked for."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        local = Path(name).expanduser()
+        self.on_hub = not local.is_dir()
+        self.folder = self._download(_SMALL_FILES) if self.on_hub else local
+        if not (self.folder / "config.json").is_file():
+            raise UserError(f"{name} has no config.json, so it is not a transformers checkpoint.")
+        self.config = self.read_json("config.json")
+
+    def read_json(self, file: str) -> dict[str, Any]:
+        """Empty if the checkpoint has no such file."""
+        path = self.folder / file
+        try:
+            return json.loads(path.read_bytes()) if path.is_file() else {}
+        except ValueError as error:
+            raise UserError(f"{self.name}: {file} is not valid JSON: {error}.") from error
+
+    @cached_property
+    def revision(self) -> str:
+        """The hub's commit, or for a folder a digest that changes when its files do."""
+        if self.on_hub:
+            return self.folder.name
+        files = sorted(path for path in self.folder.iterdir() if path.is_file())
+        stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+        return hashlib.sha256(repr(stamps).encode()).hexdigest()[:40]
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        shards = self.read_json(_INDEX).get("weight_map", {"": "model.safetensors"})
+        names = sorted(set(shards.values()))
+        if self.on_hub and not all((self.folder / name).is_file() for name in names):
+            self._download(names, self.revision)
+        for name in names:
+            if not (self.folder / name).is_file():
+                raise UserError(f"{self.name} lacks {name}; weights must be in safetensors format.")
+        return [self.folder / name for name in names]
+
+    def _download(self, patterns: list[str], revision: str | None = None) -> Path:
+        name = self.name
+        bars: Any = _Silent if patterns is _SMALL_FILES else None
+        try:
+            return Path(
+                snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=bars)
+            )
+        except errors.GatedRepoError as error:
+            raise UserError(
+                f"{name} is gated. Accept its terms on its model page, then run `hf auth login`."
+            ) from error
+        except (errors.HFValidationError, errors.RepositoryNotFoundError) as error:
+            raise UserError(
+                f"{name} is neither a folder nor a model on the Hugging Face hub. Check its "
+                "spelling, or run `hf auth login` if it is private."
+            ) from error
+        except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+            raise UserError(
+                f"{name} is not a folder, is not cached, and the Hugging Face hub did not provide "
+                "it. Check its spelling and the network, or name a local folder."
+            ) from error

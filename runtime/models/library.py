@@ -1,0 +1,93 @@
+"""One target and its drafts, each loaded once."""
+
+import psutil
+import torch
+
+from runtime.config import Deployment
+from runtime.errors import BudgetError, UserError
+from runtime.kernels import choose_kernels
+from runtime.kernels.check import Case, check_kernels
+from runtime.kernels.reference import ReferenceKernels
+from runtime.models.architecture import Architecture
+from runtime.models.checkpoint import Checkpoint
+from runtime.models.tokenizer import Tokenizer
+from runtime.models.transformer import Transformer
+from runtime.models.weights import WeightSource, stored_weights
+from runtime.units import round_size
+
+
+def choose_device(wanted: str) -> torch.device:
+    if wanted == "cuda" and not torch.cuda.is_available():
+        raise UserError("`device` is cuda, but torch finds no CUDA device. Use `device: auto`.")
+    return torch.device("cuda" if wanted != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+class ModelLibrary:
+    """Making one, and `check_draft`, refuse what cannot run before any weights are read."""
+
+    def __init__(self, deployment: Deployment, weights: WeightSource = stored_weights) -> None:
+        self.deployment, self._weights = deployment, weights
+        self.device = choose_device(deployment.device)
+        self.checkpoints = {deployment.target: Checkpoint(deployment.target)}
+        self.shape = Architecture.of(self.checkpoints[deployment.target])
+        self.tokenizer = Tokenizer(self.checkpoints[deployment.target])
+        self.dtype = (
+            self.shape.dtype if deployment.dtype == "auto" else getattr(torch, deployment.dtype)
+        )
+        self._shapes = {deployment.target: self.shape}
+        self._loaded: dict[str, Transformer] = {}
+
+    def check_draft(self, name: str) -> None:
+        if name not in self._shapes:
+            checkpoint = Checkpoint(name)
+            shape = Architecture.of(checkpoint)
+            self.tokenizer.require_same(Tokenizer(checkpoint))
+            self.checkpoints[name], self._shapes[name] = checkpoint, shape
+
+    @property
+    def target(self) -> Transformer:
+        return self.load(self.deployment.target)
+
+    def load(self, name: str) -> Transformer:
+        """A draft that is the target shares its weights."""
+        if name not in self._loaded:
+            self.check_draft(name)
+            try:
+                self._loaded[name] = self._build(name)
+            except (torch.OutOfMemoryError, MemoryError) as error:
+                raise BudgetError(f"{name} does not fit in the device's memory.") from error
+        return self._loaded[name]
+
+    def keep_only(self, draft: str) -> None:
+        for name in self._loaded.keys() - {self.deployment.target, draft}:
+            del self._loaded[name]
+
+    def _build(self, name: str) -> Transformer:
+        shape, deployment = self._shapes[name], self.deployment
+        kernels = choose_kernels(
+            self.device, self.dtype, shape.head_size, deployment.kernels == "auto"
+        )
+        fast = type(kernels) is not ReferenceKernels
+        can_int8 = fast and self.device.type == "cpu"
+        quantization = "none" if name == deployment.target else deployment.draft_quantization
+        if quantization == "int8" and not can_int8:
+            raise UserError("`draft_quantization: int8` needs the fast CPU kernels; use `auto`.")
+        int8 = quantization == "int8" or (
+            quantization == "auto" and can_int8 and self.dtype == torch.bfloat16
+        )
+        read = self._weights(self.checkpoints[name], self.device)
+        if self.device.type == "cpu" and self._weights is stored_weights and not int8:
+            self._require_room(name)
+        if fast:
+            heads = shape.heads, shape.kv_heads, shape.head_size, shape.head_norms
+            check_kernels(kernels, Case(*heads, shape.vocabulary))
+        return Transformer(shape, kernels, read, int8)
+
+    def _require_room(self, name: str) -> None:
+        """The operating system would end the process without a word."""
+        needed = sum(path.stat().st_size for path in self.checkpoints[name].weight_files)
+        if needed > (free := psutil.virtual_memory().available):
+            raise BudgetError(
+                f"{name} needs {round_size(needed)} of memory and {round_size(free)} is free. "
+                "Close other programs, or use a smaller model."
+            )

@@ -1,0 +1,49 @@
+"""Where a model's tensors come from."""
+
+from collections.abc import Callable
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from runtime.errors import UserError
+from runtime.models.checkpoint import Checkpoint
+
+# Given a tensor's name and the shape that the config implies.
+Reader = Callable[[str, tuple[int, ...]], Tensor]
+WeightSource = Callable[[Checkpoint, torch.device], Reader]
+
+
+def stored_weights(checkpoint: Checkpoint, device: torch.device) -> Reader:
+    file_of = {}
+    for path in checkpoint.weight_files:
+        try:
+            with safe_open(path, "pt") as file:
+                file_of |= dict.fromkeys(file.keys(), path)
+        except SafetensorError as error:
+            raise UserError(f"{path} is damaged ({error}); fetch it again.") from error
+
+    def read(name: str, shape: tuple[int, ...]) -> Tensor:
+        if name not in file_of:
+            raise UserError(f"{checkpoint.name} lacks the tensor {name}.")
+        # Opened for each tensor, so that pages already packed do not stay mapped.
+        with safe_open(file_of[name], "pt") as file:
+            tensor = file.get_tensor(name)
+        if tensor.shape != shape:
+            raise UserError(
+                f"{checkpoint.name}: {name} is {tuple(tensor.shape)}, but config.json says {shape}."
+            )
+        return tensor.to(device)
+
+    return read
+
+
+def random_weights(checkpoint: Checkpoint, device: torch.device) -> Reader:
+    """For timing a model's shape without its weights."""
+    generator = torch.Generator(device).manual_seed(0)
+
+    def read(name: str, shape: tuple[int, ...]) -> Tensor:
+        tensor = torch.empty(shape, device=device, dtype=torch.bfloat16)
+        return tensor.fill_(1) if "norm" in name else tensor.normal_(0, 0.02, generator=generator)
+
+    return read

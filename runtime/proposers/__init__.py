@@ -1,0 +1,1 @@
+"""Where draft tokens come from. Only `draft_model` imports torch."""

@@ -1,0 +1,1 @@
+"""From logits to tokens: each request's adjustments, verification, and reports."""

@@ -1,0 +1,154 @@
+"""Turns the target's hidden states into accepted tokens, one chunk of requests at a time."""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from runtime.config import MAX_K, EngineConfig
+from runtime.execution.plan import DeviceStep
+from runtime.execution.sequences import Rows, Sequences, spread
+from runtime.kernels.interface import Distribution
+from runtime.kernels.noise import fork, uniform
+from runtime.models.transformer import Transformer
+from runtime.proposers.draft_model import DraftModel
+from runtime.sampling import methods
+from runtime.sampling.adjust import distribution, owned_rows
+from runtime.sampling.report import report
+from runtime.step import Chunk, Work, bucket
+
+_ACCEPT_STREAM = 2
+
+
+class _Layout(NamedTuple):
+    """A chunk's logit rows: k + 1 for each entry that picks a token."""
+
+    rows: Rows
+    grid: Tensor  # [entries, largest k + 1]: the row of each entry's every position
+    k: Tensor  # [entries]
+    seats: Tensor  # [rows]
+    positions: Tensor  # [rows], of the token that each row predicts
+    owners: list[tuple[Work, int]]
+
+
+class Verifier:
+    def __init__(
+        self,
+        config: EngineConfig,
+        target: Transformer,
+        draft: DraftModel | None,
+        sequences: Sequences,
+    ) -> None:
+        self._method, self._target, self._draft = config.verification, target, draft
+        self._kernels, self._sequences = target.kernels, sequences
+        # For each entry: how many draft tokens were accepted, then the tokens to emit.
+        self.result = sequences.tokens.new_zeros(bucket(config.max_batch), MAX_K + 2)
+        rates = pairwise([1, *config.synthetic_acceptance, *[0] * (MAX_K + 1)])
+        chances = [rate / before if before else 0.0 for before, rate in rates]
+        self._synthetic_chances = torch.tensor(chances, device=self.result.device)
+
+    def verify(self, step: DeviceStep, hidden: Tensor, reports: dict[int, list[Tensor]]) -> None:
+        """Fill `result` and `reports`, and extend the sequences on the device."""
+        plan = step.plan
+        picks = (plan.rows == plan.behind) & (plan.rows > 0)
+        first_rows = (plan.rows + plan.k).cumsum(0) - plan.k - 1
+        for chunk in step.shape.chunks:
+            entries = slice(chunk.first, chunk.stop)
+            layout = self._lay_out(step, chunk, picks[entries])
+            rows = layout.rows
+            source = (first_rows[entries][rows.entry] + rows.offset) * rows.live
+            logits = self._target.logits(hidden[source])
+            target = self._distribution(step, layout, logits)
+            accepted, emitted = self._decide(step, chunk, layout, target)
+            self._commit(plan.seat[entries], picks[entries], accepted, emitted)
+            self.result[entries, 0] = accepted
+            self.result[entries, 1 : step.shape.k + 2] = emitted
+            for index, (work, owned) in enumerate(owned_rows(layout.owners)):
+                if work.request.params.reports:
+                    theirs = Distribution(*(part[owned] for part in target))
+                    tokens = emitted[index, : work.k + 1]
+                    reports[chunk.first + index] = report(work, logits[owned], theirs, tokens)
+
+    def _lay_out(self, step: DeviceStep, chunk: Chunk, picks: Tensor) -> _Layout:
+        entries = slice(chunk.first, chunk.stop)
+        k = step.plan.k[entries]
+        rows = spread((k + 1) * picks, chunk.rows)
+        columns = torch.arange(step.shape.k + 1, device=k.device)
+        grid = (rows.starts[:-1, None] + columns).clamp(max=chunk.rows - 1)
+        seats = step.plan.seat[entries][rows.entry]
+        owners = [(work, work.k + 1) for work in step.work[entries] if work.rows == work.behind]
+        return _Layout(rows, grid, k, seats, self._sequences.length[seats] + rows.offset, owners)
+
+    def _distribution(self, step: DeviceStep, layout: _Layout, logits: Tensor) -> Distribution:
+        where = layout.seats, layout.positions, layout.owners
+        return distribution(self._kernels, self._sequences, logits, *where, step.shape.filtered)
+
+    def _decide(
+        self, step: DeviceStep, chunk: Chunk, layout: _Layout, target: Distribution
+    ) -> tuple[Tensor, Tensor]:
+        """How many draft tokens each entry accepts, and a grid of those and the next token."""
+        grid, k = layout.grid, layout.k
+        drafts = self._sequences.tokens[layout.seats, layout.positions]
+        picks = self._kernels.pick(target, self._sequences.seeds[layout.seats], layout.positions)
+        # Accept-if-equal: the rule for coupled sampling, for greedy requests and for lookups.
+        accepted = methods.leading_run((picks == drafts)[grid], k)
+        if self._method == "synthetic":
+            chances = self._synthetic_chances[: grid.shape[1]]
+            accepted = methods.leading_run(self._uniforms(layout) < chances, k)
+        elif self._draft and self._draft.independent and step.shape.sampled and step.shape.k:
+            hidden = self._draft.hidden[chunk.first + layout.rows.entry, layout.rows.offset]
+            draft = self._distribution(step, layout, self._draft.logits(hidden))
+            tested, resampled = self._test_independent(layout, target, draft, drafts)
+            sampled = target.temperature > 0
+            accepted, picks = (
+                tested.where(sampled[grid[:, 0]], accepted),
+                resampled.where(sampled, picks),
+            )
+        kept = torch.arange(grid.shape[1], device=grid.device) < accepted[:, None]
+        return accepted, drafts[grid].where(kept, picks[grid])
+
+    def _test_independent(
+        self, layout: _Layout, target: Distribution, draft: Distribution, drafts: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The ratio test or block verification: the accepted counts, and each row's replacement."""
+        kernels, (rows, grid, k, seats, positions, _) = self._kernels, layout
+        temperature = target.temperature.masked_fill(target.temperature == 0, 1)
+        target, draft = (side._replace(temperature=temperature) for side in (target, draft))
+        target_mass, draft_mass = kernels.log_mass(target), kernels.log_mass(draft)
+
+        def log_prob(side: Distribution, mass: Tensor) -> Tensor:
+            logit = side.logits.gather(1, drafts.long()[:, None])[:, 0].float()
+            return (logit / temperature - mass).masked_fill(logit < side.cutoff, -torch.inf)
+
+        log_ratios = (log_prob(target, target_mass) - log_prob(draft, draft_mass).clamp(min=-80))[
+            grid
+        ]
+        block = self._method == "block"
+        log_weights = (
+            methods.block_log_weights(log_ratios) if block else torch.zeros_like(log_ratios)
+        )
+        offsets = [
+            log_weights[rows.entry, rows.offset] - target_mass,
+            (-draft_mass).masked_fill(rows.offset == k[rows.entry], -torch.inf),  # no draft there
+        ]
+        resampled, residual_mass = kernels.pick_residual(
+            target, draft, torch.stack(offsets, 1), self._sequences.seeds[seats], positions
+        )
+        uniforms = self._uniforms(layout)
+        if block:
+            return methods.block_test(log_weights, residual_mass[grid], uniforms, k), resampled
+        return methods.ratio_test(log_ratios, uniforms, k), resampled
+
+    def _uniforms(self, layout: _Layout) -> Tensor:
+        sequences = self._sequences
+        seeds = fork(sequences.seeds[layout.seats], sequences.length[layout.seats], _ACCEPT_STREAM)
+        return uniform(seeds, layout.positions, 1)[:, 0][layout.grid]
+
+    def _commit(self, seats: Tensor, picks: Tensor, accepted: Tensor, emitted: Tensor) -> None:
+        """Accepted draft tokens already lie in place, so only the last token is written."""
+        sequences = self._sequences
+        length = sequences.length[seats]
+        last = emitted.gather(1, accepted[:, None])[:, 0]
+        sequences.tokens[seats, length + accepted] = last.clamp(min=0)
+        sequences.length[seats] = length + ((accepted + 1) * picks).int()

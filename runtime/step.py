@@ -1,0 +1,90 @@
+"""What the scheduler hands to an executor, and what comes back."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from runtime.params import TokenReport
+from runtime.request import Request
+
+BROKEN = -1  # stands for a token whose logits were not numbers
+# After a step the draft lacks one token's KV, or two if all of its guesses were accepted. It always
+# reads two again, so that its work is known before the step's result is.
+DRAFT_REREAD = 2
+
+
+@dataclass(slots=True)
+class Work:
+    """One request's part of a step.
+
+    Ranges count back from the sequence's end, because only the device knows where that is while
+    the previous step is in flight.
+    """
+
+    request: Request
+    epoch: int
+    length: int  # at least the sequence's true length
+    behind: int  # tokens that the target has not read
+    rows: int  # how many of those it reads now; it picks a token if that is all of them
+    k: int = 0
+    draft_behind: int = 0
+    draft_rows: int = 0
+    lookup: Sequence[int] = ()  # the k draft tokens, if they were looked up
+
+
+class Outcome(NamedTuple):
+    tokens: Sequence[Sequence[int]]  # for each Work: the accepted drafts and one token more
+    seconds: tuple[float, float, float]  # draft, score, verify
+    head_passes: int
+    reports: dict[int, list[TokenReport]]  # by index of the Work, for those that asked
+
+
+class Executor(Protocol):
+    def launch(self, step: list[Work]) -> Callable[[], Outcome]:
+        """Start a step. The function returned waits for it, perhaps after the next has begun.
+
+        Work that picks no token comes last in `step`.
+        """
+
+    def lookup(self, request: Request, k: int) -> Sequence[int]:
+        """Up to `k` draft tokens from the request's own text."""
+
+
+class Clock(Protocol):
+    def monotonic(self) -> float: ...
+
+    def sleep(self, seconds: float, /) -> None: ...
+
+
+class Chunk(NamedTuple):
+    first: int
+    stop: int
+    rows: int
+
+
+def pack_chunks(row_counts: Iterable[int], limit: int) -> list[Chunk]:
+    """Pack consecutive requests whole into at most `limit` rows. An oversized one goes alone."""
+    chunks = []
+    first = stop = rows = 0
+    for count in row_counts:
+        if rows and rows + count > limit:
+            chunks.append(Chunk(first, stop, rows))
+            first, rows = stop, 0
+        rows += count
+        stop += 1
+    if rows:
+        chunks.append(Chunk(first, stop, rows))
+    return chunks
+
+
+def bucket(count: int) -> int:
+    """Round up to a size that a CUDA graph is captured for: four of them to each doubling."""
+    stride = 1 << max((count - 1).bit_length() - 3, 0)
+    return -(-count // stride) * stride
+
+
+def verify_chunks(ks: Sequence[int], limit: int, padded_to: int = 0) -> list[Chunk]:
+    """The head's passes for requests that draft `ks`. Padded, they depend on the largest k alone."""
+    if padded_to and ks:
+        return pack_chunks([max(ks) + 1] * padded_to, limit)
+    return pack_chunks([k + 1 for k in ks], limit)
