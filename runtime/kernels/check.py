@@ -21,6 +21,7 @@ class Case(NamedTuple):
     head_size: int
     head_norms: bool
     vocabulary: int
+    int8: bool = False
     # For each entry: tokens already cached, and rows in the pass under test.
     entries: tuple[tuple[int, int], ...] = ((70, 1), (0, 19), (5, 0), (33, 6))
     seed: int = 0
@@ -49,8 +50,13 @@ def _run(kernels: Kernels, tested: Kernels, case: Case) -> Iterator[tuple[str, T
         return values.to(device, kernels.compute_dtype)
 
     width = 72
-    matrix = kernels.pack(random(40, width, scale=0.1).to(tested.dtype), random(40))
-    yield "linear", release(kernels.linear(adopt(random(15, width)), matrix))
+    weight = random(100, width, scale=30).round().clamp(-127, 127)
+    weight[:, 0] = 127  # so that int8 holds it exactly
+    matrix = kernels.pack((weight / 512).to(tested.dtype), random(100), case.int8 and kernels is tested)
+    for count in (1, 15):
+        yield "linear", release(kernels.linear(adopt(random(count, width)), matrix))
+    tokens = torch.tensor([99, 0, 17], dtype=torch.int32, device=device)
+    yield "embedding", release(kernels.embed(matrix, adopt(tokens)))
     residual = adopt(random(3, width))
     normed = kernels.add_rms_norm(residual, adopt(random(3, width)), adopt(random(width)), _EPS)
     yield "RMSNorm", torch.cat([release(normed), release(residual)])

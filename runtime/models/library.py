@@ -80,7 +80,7 @@ class ModelLibrary:
             self._require_room(name)
         if fast:
             heads = shape.heads, shape.kv_heads, shape.head_size, shape.head_norms
-            check_kernels(kernels, Case(*heads, shape.vocabulary))
+            check_kernels(kernels, Case(*heads, shape.vocabulary, int8))
         return Transformer(shape, kernels, read, int8)
 
     def _require_room(self, name: str) -> None:

@@ -17,6 +17,9 @@ _PREFETCH_BYTES = 4096
 _CACHE_LINE = 64
 
 _tile = tile_product(PANEL_ROWS, PANEL_COLUMNS)
+# A row or two leave too few sums in flight to hide an addition's latency, so they take panels in twos.
+_FEW_ROWS = 2
+_twin_tile = tile_product(_FEW_ROWS, PANEL_COLUMNS, panels=2)
 
 
 class Panels(NamedTuple):
@@ -36,6 +39,17 @@ def _multiply_panels(
     rows, columns = out.shape
     num_tiles, depth, tile_rows = tiles.shape
     line_bytes = PANEL_COLUMNS * panels.itemsize
+    while rows <= _FEW_ROWS and first + 1 < last:
+        here = first * depth * PANEL_COLUMNS
+        _twin_tile(
+            rows,
+            (out, first * PANEL_COLUMNS, columns),
+            (tiles, 0, tile_rows, 1),
+            (panels, here, PANEL_COLUMNS),
+            depth,
+            (here + 2 * depth * PANEL_COLUMNS, line_bytes),
+        )
+        first += 2
     num_slabs = -(-rows // _SLAB_ROWS)
     slab_tiles = -(-num_tiles // num_slabs)
     for low in range(0, num_tiles, slab_tiles):

@@ -48,7 +48,7 @@ def _declare(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return cgutils.get_or_insert_function(builder.module, ir.FunctionType(result, arguments), name)
 
 
-def _emit(builder: Any, rows: int, lanes: int, dtype: Any, operands: list[Any]) -> None:
+def _emit(builder: Any, rows: int, lanes: int, panels: int, dtype: Any, operands: list[Any]) -> None:
     out, out_stride, left, left_stride, left_row_stride, right, right_stride = operands[:7]
     depth, ahead, ahead_bytes = operands[7:]
     floats = ir.VectorType(_F32, lanes)
@@ -61,35 +61,43 @@ def _emit(builder: Any, rows: int, lanes: int, dtype: Any, operands: list[Any]) 
     def at(pointer: Any, index: Any, stride: Any) -> Any:
         return builder.gep(pointer, [builder.mul(index, stride)])
 
-    outputs = [at(out, _I64(row), out_stride) for row in range(rows)]
-    sums = [cgutils.alloca_once(builder, floats) for _ in outputs]
-    for output, total in zip(outputs, sums, strict=True):
+    outputs = {
+        (panel, row): at(at(out, _I64(row), out_stride), _I64(panel), _I64(lanes))
+        for panel in range(panels)
+        for row in range(rows)
+    }
+    sums = {place: cgutils.alloca_once(builder, floats) for place in outputs}
+    for place, output in outputs.items():
         start = _load(builder, output, _F32, lanes)
-        builder.store(_shuffle(builder, start, start, order), total)
+        builder.store(_shuffle(builder, start, start, order), sums[place])
+    panel_stride = builder.mul(depth, right_stride)
     with cgutils.for_range(builder, depth) as loop:
-        line = at(builder.bitcast(ahead, _BYTES), loop.index, ahead_bytes)
-        builder.call(prefetch, [line, _I32(0), _I32(2), _I32(1)])
-        weights = _widen(builder, at(right, loop.index, right_stride), dtype, lanes)
         column = at(left, loop.index, left_stride)
-        for row, total in enumerate(sums):
-            value = builder.load(at(column, _I64(row), left_row_stride))
-            lane = builder.insert_element(floats(None), value, _I32(0))
-            spread = _shuffle(builder, lane, lane, [0] * lanes)
-            builder.store(builder.call(fma, [spread, weights, builder.load(total)]), total)
-    for output, total in zip(outputs, sums, strict=True):
-        value = builder.load(total)
+        for panel in range(panels):
+            line = builder.bitcast(at(ahead, _I64(panel), panel_stride), _BYTES)
+            builder.call(prefetch, [at(line, loop.index, ahead_bytes), _I32(0), _I32(2), _I32(1)])
+            stored = at(at(right, _I64(panel), panel_stride), loop.index, right_stride)
+            weights = _widen(builder, stored, dtype, lanes)
+            for row in range(rows):
+                value = builder.load(at(column, _I64(row), left_row_stride))
+                lane = builder.insert_element(floats(None), value, _I32(0))
+                spread, total = _shuffle(builder, lane, lane, [0] * lanes), sums[panel, row]
+                builder.store(builder.call(fma, [spread, weights, builder.load(total)]), total)
+    for place, output in outputs.items():
+        value = builder.load(sums[place])
         value = _shuffle(builder, value, value, [order.index(lane) for lane in range(lanes)])
         builder.store(value, builder.bitcast(output, floats.as_pointer()), align=4)
 
 
-def tile_product(max_rows: int, lanes: int) -> Callable[..., None]:
+def tile_product(max_rows: int, lanes: int, panels: int = 1) -> Callable[..., None]:
     """Make `tile(rows, out, left, right, depth, ahead)` for use inside numba functions.
 
     It adds `left[d, r] * right[d, c]` to `out[r, c]` for `r < rows`, `c < lanes`, `d < depth`.
     Each operand is `(array, offset, stride)`: where its first line starts and how far apart its
     lines are, in elements. `left` adds a fourth item, the distance from one `r` to the next.
     `ahead` is `(offset, stride)` into `right`'s array, with the stride in bytes: the memory to
-    prefetch meanwhile. Nothing is bounds-checked.
+    prefetch meanwhile. With several `panels`, the next ones follow `depth` lines apart in `right`
+    and `lanes` apart in `out`. Nothing is bounds-checked.
     """
 
     def tile(_: Any, rows: Any, out: Any, left: Any, right: Any, depth: Any, ahead: Any) -> Any:
@@ -103,7 +111,7 @@ def tile_product(max_rows: int, lanes: int) -> Callable[..., None]:
             operands += [values[4], builder.gep(data, [offset]), stride]
             for count in range(1, max_rows + 1):
                 with builder.if_then(builder.icmp_signed("==", values[0], _I64(count))):
-                    _emit(builder, count, lanes, right[0].dtype, operands)
+                    _emit(builder, count, lanes, panels, right[0].dtype, operands)
 
         return types.void(types.int64, out, left, right, types.int64, ahead), generate
 
