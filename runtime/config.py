@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
+from runtime.errors import UserError
 from runtime.settings import Lowered, Settings, read_yaml
 from runtime.units import Size
 
@@ -134,6 +135,14 @@ class EngineConfig(Deployment):
         return config.replace(
             target=locate(config.target, path.parent), draft=locate(config.draft, path.parent)
         )
+
+    def require_faithful(self, source: object) -> Self:
+        if self.verification == "synthetic":
+            raise UserError(
+                f"{source}: `verification: synthetic` accepts wrong tokens and is only for timing. "
+                "Use coupled, ratio or block."
+            )
+        return self
 
     @property
     def schedule(self) -> dict[int, int]:

@@ -22,6 +22,9 @@ class Counters:
     by_drafted: list[int] = field(default_factory=lambda: [0] * (MAX_K + 1))
     by_accepted: list[int] = field(default_factory=lambda: [0] * (MAX_K + 1))
 
+    def copy(self) -> Self:
+        return type(self)(*astuple(self))
+
     def plus(self, other: Self, sign: int = 1) -> Self:
         def add(ours: Any, theirs: Any) -> Any:
             return list(map(add, ours, theirs)) if isinstance(ours, list) else ours + sign * theirs

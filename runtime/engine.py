@@ -51,7 +51,7 @@ class Engine:
         self.library = library or ModelLibrary(config)
         self.tokenizer, device = self.library.tokenizer, self.library.device
         self.stream = stream or (CudaStream if device.type == "cuda" else Stream)(device)
-        draft, target = self._load_draft(config), self.library.target
+        draft, target = self.load_draft(config), self.library.target
         with _within_device():
             self._default_memory = config.memory or default_memory(config, target, draft)
             self.config = config.replace(memory=self._default_memory)
@@ -78,9 +78,15 @@ class Engine:
             self.abort_all()
         return [reader.take() for reader in readers]
 
-    def prepare(self, prompt: Prompt, params: SamplingParams) -> Reader:
-        """Check a request and make it ready for `scheduler.add`."""
-        tokens = self.encode(prompt)
+    def prepare(self, prompt: Prompt, params: SamplingParams, salt: str | None = None) -> Reader:
+        """Check a request and make it ready for `scheduler.add`. Requests share cached
+        prefixes only with those of the same `salt`."""
+        reader = self.request(self.encode(prompt), params, salt)
+        reader.request.fit(self.scheduler.capacity.context)
+        return reader
+
+    def request(self, tokens: list[int], params: SamplingParams, salt: str | None = None) -> Reader:
+        """As `prepare`, but leaves it to `scheduler.add` to refuse one that is too long."""
         vocabulary = self.library.shape.vocabulary
         named = {
             "prompt": tokens,
@@ -93,8 +99,7 @@ class Engine:
         ends = () if params.ignore_eos else self.tokenizer.end_tokens
         stop_ids = frozenset(t for t in (*ends, *params.stop_token_ids) if 0 <= t < vocabulary)
         text = TextStream(self.tokenizer.decode, tokens, params, stop_ids)
-        request = Request(tokens, params, stop_ids, watch=text)
-        request.fit(self.scheduler.capacity.context)
+        request = Request(tokens, params, stop_ids, watch=text, salt=(salt or "").encode())
         return Reader(request, text)
 
     def encode(self, prompt: Any) -> list[int]:
@@ -134,14 +139,14 @@ class Engine:
             if getattr(config, key) != getattr(self.config, key):
                 raise UserError(f"`{key}` cannot change on a loaded engine; restart it.")
         config = config.replace(memory=config.memory or self._default_memory)
-        draft = self._load_draft(config)
+        draft = self.load_draft(config)
         capacity = divide(config, self.library.target.footprint, draft.footprint if draft else None)
         self.scheduler.drain()
         requests = (*self.scheduler.running, *self.scheduler.waiting)
         for request in requests:
             if max(request.fit(capacity.context) - 1, len(request.tokens)) >= capacity.context:
                 raise BudgetError("A request in progress would no longer fit; try again later.")
-        before = self.config, self.scheduler.capacity, self._load_draft(self.config)
+        before = self.config, self.scheduler.capacity, self.load_draft(self.config)
         try:
             self._apply(config, capacity, draft)
         except BudgetError:
@@ -150,7 +155,7 @@ class Engine:
         for request in requests:
             request.max_length = request.fit(capacity.context)
 
-    def _load_draft(self, config: EngineConfig) -> Transformer | None:
+    def load_draft(self, config: EngineConfig) -> Transformer | None:
         return self.library.load(config.draft) if is_model(config.draft) else None
 
     def _apply(self, config: EngineConfig, capacity: Capacity, draft: Transformer | None) -> None:

@@ -15,3 +15,7 @@ class RequestError(UserError):
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.param = param
+
+
+class OverloadError(UserError):
+    """A limit on rate or backlog was reached. The same request may succeed later."""

@@ -9,10 +9,9 @@ from prometheus_client.registry import Collector
 
 from runtime.request import Request
 from runtime.scheduler import Scheduler
-from runtime.step import Outcome, Work
+from runtime.step import PHASES, Outcome, Work
 
 PREFIX = "specdec_"
-PHASES = ("draft", "score", "verify")
 # From 0.1 ms to 13 minutes, each bound at most 1.5 times the last.
 BUCKETS = [round(n * 10.0**power, 6) for power in range(-4, 3) for n in (1, 1.5, 2, 3, 4, 5, 6, 8)]
 

@@ -53,6 +53,10 @@ class SamplingParams(Settings):
             raise ValueError("`sampling_mask` needs `top_k`, `top_p` or `min_p` to filter by")
         return self
 
+    def repeats_under(self, verification: str) -> bool:
+        """Whether its answer is the same with speculation as without, given its seed."""
+        return not self.temperature or verification == "coupled"
+
     @property
     def filters(self) -> bool:
         return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)

@@ -24,6 +24,7 @@ class Request:
     watch: Callable[[int], bool] | None = None
     # Blocks that reach past this many tokens are cached for this request alone.
     private_from: int | None = None
+    salt: bytes = b""
     # Whatever the executor keeps for this request between steps.
     state: Any = None
 
@@ -90,7 +91,7 @@ class Request:
         known, count = self._digests, min(tokens, len(self.tokens)) // BLOCK_TOKENS
         for index in range(len(known), count):
             start = index * BLOCK_TOKENS
-            before = known[-1] if known else b""
+            before = known[-1] if known else hashlib.sha256(self.salt).digest()
             if self.private_from is not None and index == self.private_from // BLOCK_TOKENS:
                 before = os.urandom(16)
             block = array("i", self.tokens[start : start + BLOCK_TOKENS])

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 from runtime.params import TokenReport
 from runtime.request import Request
 
+PHASES = ("draft", "score", "verify")
 BROKEN = -1  # stands for a token whose logits were not numbers
 # After a step the draft lacks one token's KV, or two if all of its guesses were accepted. It always
 # reads two again, so that its work is known before the step's result is.
@@ -34,7 +35,7 @@ class Work:
 
 class Outcome(NamedTuple):
     tokens: Sequence[Sequence[int]]  # for each Work: the accepted drafts and one token more
-    seconds: tuple[float, float, float]  # draft, score, verify
+    seconds: tuple[float, float, float]  # in each of PHASES
     head_passes: int
     reports: dict[int, list[TokenReport]]  # by index of the Work, for those that asked
 

@@ -49,7 +49,8 @@ class Runner:
         self._verifier = Verifier(config, target, self._draft, self._sequences)
 
     @torch.inference_mode()
-    def launch(self, step: list[Work]) -> Callable[[], Outcome]:
+    def launch(self, step: list[Work], propose_only: bool = False) -> Callable[[], Outcome]:
+        """`propose_only` times a draft without paying for the target; its tokens mean nothing."""
         stream, verifier = self._stream, self._verifier
         self._sequences.seat(step)
         shape = Shape.of(step, self._config.verify_chunk, stream.padded)
@@ -63,10 +64,11 @@ class Runner:
             key = "propose", *common, shape.draft, shape.drafting, shape.looks_up
             stream.run(key if alike else None, lambda: self._propose(now))
         marks.append(stream.mark())
-        stream.run(("score", shape.entries, shape.target), lambda: self._score(now))
+        if not propose_only:
+            stream.run(("score", shape.entries, shape.target), lambda: self._score(now))
         marks.append(stream.mark())
         reports: dict[int, list[Tensor]] = {}
-        if shape.chunks:
+        if shape.chunks and not propose_only:
             verify_key = ("verify", *common) if alike else None
             stream.run(verify_key, lambda: verifier.verify(now, self._hidden, reports))
         marks.append(stream.mark())

@@ -52,7 +52,9 @@ def _run(kernels: Kernels, tested: Kernels, case: Case) -> Iterator[tuple[str, T
     width = 72
     weight = random(100, width, scale=30).round().clamp(-127, 127)
     weight[:, 0] = 127  # so that int8 holds it exactly
-    matrix = kernels.pack((weight / 512).to(tested.dtype), random(100), case.int8 and kernels is tested)
+    matrix = kernels.pack(
+        (weight / 512).to(tested.dtype), random(100), case.int8 and kernels is tested
+    )
     for count in (1, 15):
         yield "linear", release(kernels.linear(adopt(random(count, width)), matrix))
     tokens = torch.tensor([99, 0, 17], dtype=torch.int32, device=device)

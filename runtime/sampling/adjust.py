@@ -25,7 +25,7 @@ def owned_rows(owners: Owners) -> Iterator[tuple[Work, slice]]:
 
 def adjusts(request: Request) -> bool:
     params = request.params
-    return bool(params.logit_bias) or params.penalizes or request.output_length < params.min_tokens
+    return bool(params.logit_bias or params.min_tokens) or params.penalizes
 
 
 def adjust(

@@ -48,7 +48,9 @@ def _declare(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return cgutils.get_or_insert_function(builder.module, ir.FunctionType(result, arguments), name)
 
 
-def _emit(builder: Any, rows: int, lanes: int, panels: int, dtype: Any, operands: list[Any]) -> None:
+def _emit(
+    builder: Any, rows: int, lanes: int, panels: int, dtype: Any, operands: list[Any]
+) -> None:
     out, out_stride, left, left_stride, left_row_stride, right, right_stride = operands[:7]
     depth, ahead, ahead_bytes = operands[7:]
     floats = ir.VectorType(_F32, lanes)

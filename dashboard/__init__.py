@@ -1,0 +1,1 @@
+"""The Streamlit app. It reads through the tuner and never imports torch."""

@@ -1,0 +1,27 @@
+"""Routes to the pages. Streamlit runs this file with the study folder as its argument."""
+
+from collections.abc import Callable
+
+import streamlit as st
+
+from dashboard.views import study
+from dashboard.widgets import conclusion
+from runtime.errors import UserError
+
+PAGES = {"Study": study.render}
+
+
+def _page(title: str, render: Callable[[], None]) -> st.Page:
+    def draw() -> None:
+        try:
+            render()
+        except UserError as error:
+            conclusion(str(error))
+
+    path = title.lower().replace(" ", "-")
+    return st.Page(draw, title=title, url_path=path, default=title == "Study")
+
+
+st.set_page_config(page_title="specdec-tuner", layout="wide")
+st.html("<style>.stMainBlockContainer {padding-top: 4rem}</style>")
+st.navigation([_page(*item) for item in PAGES.items()], position="top").run()

@@ -1,0 +1,74 @@
+"""The dashboard's reads, cached for as long as the files behind them stay the same."""
+
+import sys
+import threading
+from pathlib import Path
+
+import pandas as pd
+import streamlit as st
+
+from tuner.replay.predictor import Predictor
+from tuner.report.findings import Findings, trial_frame
+from tuner.store import StudyFolder
+from tuner.trials import read_trials
+
+
+def study_path() -> Path:
+    return Path(sys.argv[1])
+
+
+def stamp(path: Path) -> tuple[int, int]:
+    try:
+        status = path.stat()
+    except OSError:
+        return 0, 0
+    return status.st_mtime_ns, status.st_size
+
+
+class _GrowingTrials:
+    """Trials are only ever added, so only the new ones are read."""
+
+    def __init__(self, folder: StudyFolder, name: str) -> None:
+        self._folder, self._name, self._lock = folder, name, threading.Lock()
+        self._frame, self._stamp = pd.DataFrame(), (0, 0)
+
+    def read(self) -> pd.DataFrame:
+        with self._lock:
+            if (now := stamp(self._folder.database)) != self._stamp:
+                known = self._frame if now[1] >= self._stamp[1] else pd.DataFrame()  # else replaced
+                after = int(known["trial"].iloc[-1]) if len(known) else -1
+                new = trial_frame(read_trials(self._folder, self._name, after))
+                self._frame, self._stamp = pd.concat([known, new], ignore_index=True), now
+            return self._frame
+
+
+@st.cache_resource(max_entries=8, show_spinner=False)
+def _trials(path: Path, name: str) -> _GrowingTrials:
+    return _GrowingTrials(StudyFolder(path), name)
+
+
+@st.cache_resource(max_entries=4, show_spinner=False)
+def _predictor(path: Path, file: str, version: tuple[int, int]) -> Predictor | None:
+    return StudyFolder(path).read(file, Predictor)
+
+
+class CachedFindings(Findings):
+    @property
+    def trials(self) -> pd.DataFrame:
+        return _trials(self.folder.path, self.name).read()
+
+    @property
+    def predictor(self) -> Predictor | None:
+        path, file = self.folder.path, self.predictor_file
+        return _predictor(path, file, stamp(path / file))
+
+    @property
+    def version(self) -> tuple:
+        """It changes when anything but the progress bar would."""
+        files = (self.folder.database, self.folder.path / self.predictor_file)
+        rounds = [finalist.rounds for finalist in self.finalists]
+        return self.name, bool(self.result), rounds, *map(stamp, files)
+
+
+def load() -> CachedFindings:
+    return CachedFindings.of(study_path())

@@ -1,0 +1,1 @@
+"""One module for each page. Pages only lay out."""

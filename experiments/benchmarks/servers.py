@@ -1,0 +1,76 @@
+"""Starting servers and timing them with one client."""
+
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import httpx
+import psutil
+
+from runtime.ports import bind
+from tuner.processes import child_process
+
+
+class Server(NamedTuple):
+    url: str
+    process: psutil.Process
+    start_seconds: float
+
+
+def our_command(config: Path) -> list[str]:
+    return [sys.executable, "-m", "tuner", "serve", str(config)]
+
+
+@contextmanager
+def serving(command: Sequence[str], log: Path) -> Iterator[Server]:
+    with bind("127.0.0.1", 0) as probe:
+        port = probe.getsockname()[1]
+    url, start = f"http://127.0.0.1:{port}", time.perf_counter()
+    command = [*command, "--host", "127.0.0.1", "--port", str(port)]
+    with (
+        log.open("w") as file,
+        child_process(command, stdout=file, stderr=subprocess.STDOUT) as keeper,
+    ):
+        while keeper.poll() is None:
+            with suppress(httpx.TransportError):
+                if httpx.get(f"{url}/health", verify=False).is_success:
+                    (process,) = psutil.Process(keeper.pid).children()
+                    yield Server(url, process, time.perf_counter() - start)
+                    return
+            time.sleep(0.1)
+    raise RuntimeError(f"{command[0]} ended before it was ready; see {log}")
+
+
+def stream_chats(
+    url: str, prompts: Sequence[str], concurrency: int, **settings: Any
+) -> dict[str, float]:
+    """Output tokens per second, prefill included and counted from usage, and the mean TTFT."""
+
+    def ask(prompt: str) -> tuple[int, float]:
+        body = {"messages": [{"role": "user", "content": prompt}], "temperature": 0, **settings}
+        body |= {"model": model, "stream": True, "stream_options": {"include_usage": True}}
+        sent, first, tokens = time.perf_counter(), 0.0, 0
+        with client.stream("POST", "/v1/chat/completions", json=body) as reply:
+            for line in reply.raise_for_status().iter_lines():
+                if line.startswith("data: {"):
+                    chunk = json.loads(line.removeprefix("data: "))
+                    if not first and any(c["delta"].get("content") for c in chunk["choices"]):
+                        first = time.perf_counter() - sent
+                    tokens = (chunk.get("usage") or {}).get("completion_tokens", tokens)
+        return tokens, first
+
+    with (
+        httpx.Client(base_url=url, timeout=None) as client,
+        ThreadPoolExecutor(concurrency) as pool,
+    ):
+        model = client.get("/v1/models").json()["data"][0]["id"]
+        start = time.perf_counter()
+        tokens, waits = zip(*pool.map(ask, prompts), strict=True)
+        seconds = time.perf_counter() - start
+    return {"tokens_per_second": sum(tokens) / seconds, "ttft": sum(waits) / len(waits)}

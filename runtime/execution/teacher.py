@@ -1,0 +1,50 @@
+"""A model's view of given text, in teacher-forced passes."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from runtime.config import BLOCK_TOKENS
+from runtime.execution.sequences import Sequences, spread
+from runtime.execution.streams import Stream
+from runtime.kernels.interface import Distribution
+from runtime.models.transformer import Transformer
+from runtime.proposers.draft_model import fit_vocabulary
+from runtime.request import Request
+from runtime.sampling.adjust import distribution
+from runtime.step import Work
+
+_PASS_ROWS = 256
+
+
+@torch.inference_mode()
+def read_along(
+    model: Transformer, request: Request, first: int, vocabulary: int
+) -> Iterator[tuple[Distribution, Tensor, Tensor]]:
+    """What `model` would sample each of `request.tokens[first:]` from, with the request's own
+    parameters. Yields rows in chunks, with their seeds and positions. Stops at its context."""
+    device, length = model.kernels.device, min(len(request.tokens) - 1, model.shape.context)
+    request.seat = 0
+    work = Work(request, request.epoch, len(request.tokens), 0, 0)
+    sequences = Sequences(1, len(request.tokens), Stream(device))
+    sequences.seat([work])
+    blocks = -(-length // BLOCK_TOKENS)
+    memory = torch.empty(blocks * model.footprint.block_bytes, dtype=torch.uint8, device=device)
+    cache = model.view_cache(memory)
+    table = torch.arange(blocks, dtype=torch.int32, device=device)[None]
+    seat = table.new_zeros(1)
+    for start in range(0, length, _PASS_ROWS):
+        count = min(_PASS_ROWS, length - start)
+        batch = sequences.batch(spread(seat + count, count), seat, seat + start, table, count)
+        batch.tokens.clamp_(max=model.shape.vocabulary - 1)
+        wanted = slice(max(first - 1 - start, 0), count)
+        hidden, positions = model.forward(batch, cache)[wanted], batch.positions[wanted] + 1
+        if len(hidden):
+            logits = fit_vocabulary(model.logits(hidden), vocabulary)
+            seats, owners = torch.zeros_like(positions), [(work, len(hidden))]
+            filtered = request.params.filters
+            rows = distribution(
+                model.kernels, sequences, logits, seats, positions, owners, filtered
+            )
+            yield rows, sequences.seeds[seats], positions

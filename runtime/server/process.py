@@ -1,0 +1,63 @@
+"""The serving process: its socket, its signals and its reloads."""
+
+import asyncio
+import logging
+import signal
+import socket
+from pathlib import Path
+
+import uvicorn
+
+from runtime.async_engine import AsyncEngine
+from runtime.config import EngineConfig
+from runtime.engine import Engine
+from runtime.errors import UserError
+from runtime.server.app import create_app
+
+DRAIN_SECONDS = 300
+
+_log = logging.getLogger(__name__)
+
+
+async def _reload(served: AsyncEngine, path: Path, one_at_a_time: asyncio.Lock) -> None:
+    async with one_at_a_time:
+        try:
+            await served.reconfigure(EngineConfig.load(path).require_faithful(path))
+        except UserError as error:
+            _log.error("Kept the running config. %s", error)
+        else:
+            _log.info("Reloaded %s.", path)
+
+
+async def _serve(
+    engine: Engine, path: Path, bound: socket.socket, api_key: str | None, name: str | None
+) -> None:
+    async with AsyncEngine(engine) as served:
+        reloads: set[asyncio.Task[None]] = set()
+        lock = asyncio.Lock()
+
+        def on_hangup() -> None:
+            task = asyncio.create_task(_reload(served, path, lock))
+            reloads.add(task)
+            task.add_done_callback(reloads.discard)
+
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGHUP, on_hangup)
+        # uvicorn drains on SIGTERM and then raises it again; ignored, it leaves a clean exit.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        settings = uvicorn.Config(
+            create_app(served, api_key, name),
+            log_level="warning",
+            lifespan="off",
+            timeout_graceful_shutdown=DRAIN_SECONDS,
+        )
+        host, port = bound.getsockname()[:2]
+        bound.listen()
+        _log.info("Serving %s on http://%s:%d", engine.config.target, host, port)
+        await uvicorn.Server(settings).serve([bound])
+
+
+def serve(path: Path, bound: socket.socket, api_key: str | None, name: str | None = None) -> None:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
+    engine = Engine(EngineConfig.load(path).require_faithful(path))
+    asyncio.run(_serve(engine, path, bound, api_key, name))

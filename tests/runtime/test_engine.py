@@ -1,0 +1,182 @@
+import pytest
+import torch
+from prometheus_client import generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+
+from experiments.toy_models import save, toy_model
+from runtime import Engine, SamplingParams, UserError
+from runtime.errors import BudgetError, RequestError
+from tests.helpers import GREEDY, counted, mixed_params, outputs, prompts
+
+TIGHT = {"memory": "400KiB", "verify_chunk": 8}  # about a dozen blocks
+
+
+@pytest.fixture
+def drafts(toys):
+    return {"model": toys.draft, "useless": toys.useless, "ngram": "ngram", "self": toys.target}
+
+
+@pytest.mark.parametrize("batch", [1, 2, 32])
+@pytest.mark.parametrize("k", [1, 2, 6])
+@pytest.mark.parametrize("draft", ["model", "useless", "ngram", "self"])
+def test_speculation_changes_no_token(draft, k, batch, drafts, engine_with):
+    inputs, params = [p + p[:5] for p in prompts(batch)], mixed_params(batch + 1)[1:]
+    wanted = outputs(engine_with(), inputs, params)
+    got, counters = counted(engine_with(draft=drafts[draft], k=k), inputs, params)
+    assert got == wanted
+    assert counters.draft_tokens or (draft == "ngram" and batch < 32)
+    if draft == "self":
+        assert counters.accepted_tokens == counters.draft_tokens
+
+
+@pytest.mark.parametrize("share", ["even", 0, 0.001, 0.3, 0.97])
+@pytest.mark.parametrize(("prefill", "verify"), [(1, 1), (5, 256), (33, 4), (512, 16)])
+def test_chunks_and_splits_change_no_token(prefill, verify, share, toys, engine_with):
+    inputs, params = prompts(8), mixed_params(8)
+    wanted = outputs(engine_with(), inputs, params)
+    knobs = {"prefill_chunk": prefill, "verify_chunk": verify, "draft_kv_share": share}
+    engine = engine_with(draft=toys.draft, k={1: 6, 4: 2, 7: 0}, **knobs)
+    assert outputs(engine, inputs, params) == wanted
+
+
+@pytest.mark.parametrize("draft", ["model", "ngram"])
+def test_preemption_changes_no_token(draft, drafts, engine_with):
+    inputs, params = prompts(16, longest=20), mixed_params(16, max_tokens=70, ignore_eos=True)
+    wanted = outputs(engine_with(), inputs, params)
+    got, counters = counted(engine_with(draft=drafts[draft], **TIGHT), inputs, params)
+    assert got == wanted
+    assert counters.preemptions > 0
+
+
+def test_an_empty_batch_and_k_zero(toys, engine_with):
+    wanted = outputs(engine_with(), prompts(2), GREEDY)
+    engine = engine_with(draft=toys.draft, k=0)
+    engine.step()
+    assert engine.generate([], GREEDY) == []
+    got, counters = counted(engine, prompts(2), GREEDY)
+    assert (got, counters.drafts, counters.catch_up_tokens) == (wanted, 0, 0)
+    assert engine.scheduler.capacity.draft_weight_bytes > 0
+
+
+def test_the_prefix_cache_is_hit_and_changes_nothing(toys, engine_with):
+    engine, prompt = engine_with(draft=toys.draft), list(range(70))
+    cold, warm = (engine.generate([prompt], GREEDY)[0] for _ in range(2))
+    assert (cold.cached_tokens, warm.cached_tokens) == (0, 64)
+    assert (cold.tokens, cold.accepted_tokens) == (warm.tokens, warm.accepted_tokens)
+    (follow_up,) = engine.generate([prompt + cold.tokens + [1]], GREEDY)
+    assert follow_up.cached_tokens == 80
+    assert [follow_up.tokens] == outputs(engine_with(), [prompt + cold.tokens + [1]], GREEDY)
+
+
+def test_a_request_that_cannot_fit_the_empty_pool_is_refused(engine_with):
+    engine = engine_with(**TIGHT)
+    room = engine.scheduler.capacity.target_blocks * 16
+    fitting = GREEDY.replace(max_tokens=room - 10, ignore_eos=True)
+    assert len(outputs(engine, [[1] * 10], fitting)[0]) == room - 10
+    with pytest.raises(RequestError, match=f"limit of {room}"):
+        engine.generate([[1] * 11], fitting)
+
+
+@pytest.mark.parametrize("verification", ["coupled", "ratio", "block"])
+def test_nan_fails_only_its_own_request(verification, toys, base, engine_with, tmp_path):
+    model = toy_model()
+    model.model.embed_tokens.weight.data[257] = torch.nan
+    inputs, params = [[1, 257, 2] * 9, *prompts(3)], GREEDY.replace(max_tokens=8)
+    wanted = outputs(engine_with(), inputs[1:], params)
+    config = base.replace(target=save(model, tmp_path), draft=toys.draft, verification=verification)
+    engine = Engine(config)
+    for _ in range(2):  # the second time, over the blocks that the NaN spoiled
+        broken, *rest = engine.generate(inputs, [params.replace(temperature=1), *[params] * 3])
+        assert (broken.finish_reason, broken.tokens) == ("error", [])
+        assert [answer.tokens for answer in rest] == wanted
+        inputs[0] = [257]
+
+
+def test_knobs_change_under_running_requests_without_reloading(toys, base, engine_with):
+    inputs, params = prompts(6), mixed_params(6, max_tokens=60, ignore_eos=True)
+    wanted = outputs(engine_with(), inputs, params)
+    engine = engine_with(draft=toys.draft)
+    models = engine.library.target, engine.library.load(toys.draft)
+    readers = [engine.prepare(*pair) for pair in zip(inputs, params, strict=True)]
+    for reader in readers:
+        engine.scheduler.add(reader.request)
+    changes = [{"k": 2}, {"draft_kv_share": 0.4}, {"prefill_chunk": 4}, {"draft": "ngram"}]
+    changes += [{"draft": toys.useless}, {"verify_chunk": 3}, {"max_batch": 2}, {"draft": "none"}]
+    for change in changes:
+        for _ in range(3):
+            engine.step()
+        arena = engine.arena.data_ptr()
+        engine.reconfigure(engine.config.replace(**change))
+        if "draft_kv_share" in change:
+            assert engine.arena.data_ptr() == arena
+    while engine.scheduler.busy:
+        engine.step()
+    assert [reader.request.output for reader in readers] == wanted
+    assert models == (engine.library.target, engine.library.load(toys.draft))
+
+
+def test_a_config_that_cannot_apply_leaves_the_old_one(toys, engine_with):
+    engine = engine_with(draft=toys.draft)
+    before, reader = engine.config, engine.prepare([1] * 500, GREEDY)
+    engine.scheduler.add(reader.request)
+    engine.step()
+    for change, error in [
+        ({"memory": "1KiB"}, "leaves no KV block"),
+        (TIGHT, "no longer fit"),
+        ({"memory": "1000TiB"}, "memory"),
+        ({"dtype": "bfloat16"}, "restart"),
+    ]:
+        with pytest.raises(UserError, match=error):
+            engine.reconfigure(before.replace(**change))
+        assert engine.config == before
+    while engine.scheduler.busy:
+        engine.step()
+    assert [reader.request.output] == outputs(engine_with(), [[1] * 500], GREEDY)
+
+
+def test_running_out_of_device_memory_fails_the_step_and_not_the_engine(engine_with, monkeypatch):
+    engine = engine_with()
+    wanted = outputs(engine, prompts(2), GREEDY)
+
+    def exhausted(hidden):
+        raise torch.OutOfMemoryError
+
+    with monkeypatch.context() as patch, pytest.raises(BudgetError):
+        patch.setattr(engine.library.target, "logits", exhausted)
+        engine.generate(prompts(2), GREEDY)
+    assert outputs(engine, prompts(2), GREEDY) == wanted
+
+
+def scrape(engine):
+    page = generate_latest(engine.metrics.registry).decode()
+    return {
+        (sample.name.removeprefix("specdec_"), *list(sample.labels.values())[1:]): sample.value
+        for family in text_string_to_metric_families(page)
+        for sample in family.samples
+        if "le" not in sample.labels and "finished_reason" not in sample.labels
+    }
+
+
+def test_metrics_keep_accepted_and_emitted_apart(toys, base):
+    """A stop in the middle of a fully accepted run ends the answer there, within the length cap."""
+    engine, other = Engine(base.replace(draft=toys.target, k=5)), Engine(base)
+    params = SamplingParams(seed=3, max_tokens=7)
+    (tokens,) = outputs(other, [[1, 2, 3]], params)
+    (answer,) = engine.generate([[1, 2, 3]], params.replace(stop_token_ids=[tokens[3]]))
+    assert (answer.tokens, answer.finish_reason, answer.output_tokens) == (tokens[:4], "stop", 4)
+    seen = scrape(engine)
+    assert seen["spec_decode_num_drafts_total",] == 1
+    assert seen["spec_decode_num_draft_tokens_total",] == 5
+    assert seen["spec_decode_num_accepted_tokens_total",] == 5
+    assert seen["spec_decode_num_emitted_tokens_total",] == 3
+    assert seen["spec_decode_num_accepted_tokens_per_pos_total", "4"] == 1
+    assert seen["spec_decode_draft_acceptance_rate",] == seen["spec_decode_efficiency",] == 1
+    assert (seen["generation_tokens_total",], seen["prompt_tokens_total",]) == (4, 3)
+    assert (
+        seen["time_to_first_token_seconds_count",]
+        == seen["e2e_request_latency_seconds_count",]
+        == 1
+    )
+    assert seen["step_phase_seconds_count", "verify"] == 2
+    assert seen["kv_cache_usage_perc",] == seen["draft_kv_cache_usage_perc",] == 0
+    assert scrape(other)["spec_decode_num_drafts_total",] == 0

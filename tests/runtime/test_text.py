@@ -1,0 +1,46 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from runtime import SamplingParams
+from runtime.models.checkpoint import Checkpoint
+from runtime.models.tokenizer import Tokenizer
+from runtime.proposers.lookup import NgramIndex
+from runtime.text import TextStream
+
+
+@pytest.fixture(scope="module")
+def tokenizer(toys):
+    return Tokenizer(Checkpoint(toys.target))
+
+
+@given(
+    text=st.text("abé😀 ", max_size=30),
+    stop=st.lists(st.text("abé😀", min_size=1, max_size=3), max_size=2),
+)
+def test_streamed_text_is_the_whole_text_up_to_the_first_stop(tokenizer, text, stop):
+    stream = TextStream(
+        tokenizer.decode, tokenizer.encode("é?"), SamplingParams(stop=stop), frozenset()
+    )
+    parts = []
+    for token in tokenizer.encode(text):
+        if stream(token):
+            break
+        parts.append(stream.take(finished=False))
+    matches = [(text.find(s) + len(s), text.find(s)) for s in stop if s in text]
+    assert (
+        "".join(parts) + stream.take(finished=True) == text[: min(matches)[1] if matches else None]
+    )
+
+
+def test_lookup_copies_what_followed_the_longest_match():
+    assert NgramIndex().propose([1, 2, 3, 7, 8, 9, 2, 3, 5, 1, 2, 3], 3) == [7, 8, 9]
+    assert NgramIndex().propose([4, 5, 4, 5], 5) == [4, 5, 4, 5, 4]
+    assert NgramIndex().propose([1, 2, 3, 1], 3) == []
+
+
+@given(st.lists(st.integers(0, 2), min_size=1, max_size=40), st.integers(1, 5))
+def test_an_index_that_grew_with_the_text_agrees_with_a_fresh_one(tokens, stride):
+    index = NgramIndex()
+    for length in range(1, len(tokens) + 1, stride):
+        assert index.propose(tokens[:length], 3) == NgramIndex().propose(tokens[:length], 8)[:3]

@@ -1,0 +1,92 @@
+import optuna
+import pytest
+
+from tests.tuner.worlds import world
+from tuner.insights import max_rate
+from tuner.search import Search
+from tuner.shortlist import Shortlist
+from tuner.space import Space
+from tuner.store import StudyFolder
+from tuner.trials import read_trials, storage_url
+
+
+def searched(tmp_path, predictor, trials=40, batch=1):
+    space = Space(predictor.study, predictor.base, batch, sampled=False)
+    search = Search(StudyFolder(tmp_path), "s", space, predictor)
+    search.run(trials, lambda: True)
+    shortlist = Shortlist(space, predictor)
+    return search, shortlist, shortlist.finalists(list(search.tried.values()), 2)
+
+
+def test_knobs_that_never_bind_keep_their_defaults(tmp_path):
+    predictor = world()
+    search, shortlist, (baseline, best, second) = searched(tmp_path, predictor)
+    assert search.space.config(baseline) == predictor.base
+    assert search.space.config(best) == predictor.base.replace(draft="d", k=7)  # 8 rows are free
+    assert second["k"] == 6
+    statuses = {effect.knob: effect.status for effect in shortlist.effects(best)}
+    assert (statuses["k"], statuses["verify_chunk"], statuses["draft_kv_share"]) == (
+        "tuned",
+        "never bound",
+        "never bound",
+    )
+
+
+def test_trials_are_distinct_stored_for_stock_optuna_and_resumed(tmp_path):
+    searched(tmp_path, world(), trials=25)
+    before = read_trials(StudyFolder(tmp_path), "s")
+    searched(tmp_path, world(), trials=40)
+    trials = read_trials(StudyFolder(tmp_path), "s")
+    assert (len(before), trials[:25]) == (25, before)
+    assert len({str(trial.knobs) for trial in trials}) == 40
+    assert read_trials(StudyFolder(tmp_path), "s", after=37) == trials[38:]
+    stock = optuna.load_study(study_name="s", storage=storage_url(StudyFolder(tmp_path)))
+    assert stock.best_value == max(trial.predicted.values["throughput"] for trial in trials)
+
+
+def test_a_small_space_is_exhausted(tmp_path):
+    pins = {"k": [2, 3], "prefill_chunk": 64, "verify_chunk": 8, "draft_kv_share": 0.2}
+    search, _, _ = searched(tmp_path, world(search=pins))
+    assert len(search.tried) == 3
+
+
+def test_light_and_heavy_load_together_call_for_a_schedule(tmp_path):
+    predictor = world(match=0.6, workload={"concurrency": [1, 16], "requests": 16})
+    search, _, (_, best, *_) = searched(tmp_path, predictor, batch=16)
+    config = search.space.config(best)
+    assert config.k_at(1) >= 4
+    assert config.k_at(16) == 0
+
+
+def test_the_slo_is_a_constraint_and_the_baseline_is_tuned_to_meet_it(tmp_path):
+    """A whole prompt in one step stalls the other requests' tokens, past the limit."""
+    study = {"workload": {"rate": 0.07}, "slo": {"tpot_p95": "200ms"}, "search": {"draft": "none"}}
+    predictor = world(prompt_tokens=400, **study)
+    assert predictor.predict(predictor.base).violation > 0
+    predictor = world(
+        prompt_tokens=400, **study | {"search": {"draft": "none", "prefill_chunk": [8, 512]}}
+    )
+    _, shortlist, (baseline,) = searched(tmp_path, predictor)
+    assert (baseline["prefill_chunk"], shortlist.score(baseline).violation) == (8, 0)
+    assert shortlist.effects(baseline)[2].decides_feasibility
+
+
+def test_several_objectives_give_a_front(tmp_path):
+    study = {"objective": ["throughput", "latency"], "workload": {"concurrency": 12}}
+    search, shortlist, _ = searched(tmp_path, world(prompt_tokens=100, **study))
+    front = [shortlist.score(choices).values for choices in search.front()]
+    assert front
+    for other in (shortlist.score(choices).values for choices in search.tried.values()):
+        assert not any(
+            other["throughput"] > x["throughput"] and other["latency"] < x["latency"] for x in front
+        )
+
+
+def test_the_highest_rate_is_where_the_slo_starts_to_fail():
+    predictor = world(slo={"e2e_p90": "8s"})
+    rate = max_rate(predictor, predictor.base)
+    for factor, holds in ((0.95, True), (1.2, False)):
+        loaded = world(slo={"e2e_p90": "8s"}, workload={"rate": rate * factor})
+        assert (loaded.predict(loaded.base).violation == 0) == holds
+    impossible = world(slo={"e2e_p90": "1s"})
+    assert max_rate(impossible, impossible.base) == pytest.approx(0)

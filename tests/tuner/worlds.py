@@ -1,0 +1,40 @@
+"""A made-up machine and record, for decisions whose right answer can be worked out by hand."""
+
+import numpy as np
+
+from runtime import SamplingParams
+from runtime.budget import Footprint
+from tuner.replay.costs import CostModel
+from tuner.replay.predictor import Predictor
+from tuner.replay.record import Answer, Guesses, Record
+from tuner.replay.simulator import Simulator
+from tuner.spec import Study
+from tuner.workload.corpus import Prompt
+
+# The target takes 100 ms for up to 8 rows, and 10 ms for each further one. The draft takes 5 ms.
+COSTS = CostModel(
+    {
+        "target": ([1, 8, 16], [0.1, 0, 0.01]),
+        "head": ([1], [0.002]),
+        "model d": ([1, 8, 16], [0.005, 0, 0.0005]),
+        "head d": ([1], [0.0002]),
+        "step": ([1], [0.0001]),
+    },
+    {"keys": 1e-6},
+    padded=False,
+)
+FOOTPRINTS = {"t": Footprint(10**9, 2**20, 1000, 4096), "d": Footprint(10**7, 2**18, 1000, 4096)}
+
+
+def world(match=0.8, prompt_tokens=20, **study):
+    rng = np.random.default_rng(0)
+    params = SamplingParams(max_tokens=48, temperature=0)
+    prompts = [
+        Prompt(rng.integers(1000, size=prompt_tokens).tolist(), params, "all", 0) for _ in range(12)
+    ]
+    answers = [Answer(rng.integers(1000, size=48).tolist(), 48, False) for _ in prompts]
+    hits = [(rng.random(48) < match).tolist() for _ in prompts]
+    record = Record(prompts, answers, {"d": [Guesses(each, each, []) for each in hits]})
+    study["search"] = {"draft": ["none", "d"], **study.get("search", {})}
+    spec = Study.parse({"target": "t", "memory": "1GiB", **study})
+    return Predictor(spec, spec.base_config, 4096, Simulator(record, COSTS, FOOTPRINTS, False))

@@ -1,0 +1,168 @@
+"""One loaded engine that records, profiles and measures every config of a study."""
+
+import platform
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from runtime.budget import Footprint, divide
+from runtime.config import EngineConfig, is_model
+from runtime.engine import Engine
+from runtime.execution.memory import default_memory
+from runtime.models.library import ModelLibrary
+from runtime.models.weights import WeightSource, stored_weights
+from runtime.params import SamplingParams
+from runtime.request import Request
+from runtime.step import Outcome, Work
+from tuner.builtin import equality, profiling, recording
+from tuner.replay.costs import DRAFT, HOST, SCORE, VERIFY, Timing, describe
+from tuner.replay.record import Answer, Guesses
+from tuner.result import Difference
+from tuner.runs import Run, drive
+from tuner.workload.corpus import Prompt
+from tuner.workload.traffic import Job, Window
+
+
+def describe_hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    found = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
+    name = found.get("model name", platform.processor() or platform.machine())
+    model = (
+        f", family {found['cpu family']} model {found['model']}" if "cpu family" in found else ""
+    )
+    vectors = torch.backends.cpu.get_cpu_capability()
+    return f"{name}{model}, {vectors}, {torch.get_num_threads()} threads"
+
+
+class Testbed:
+    """Making one checks every model; `fetch` downloads the weights, and `load` reads them."""
+
+    def __init__(
+        self,
+        base: EngineConfig,
+        drafts: list[str],
+        largest_chunk: int,
+        weights: WeightSource = stored_weights,
+    ) -> None:
+        self.library = ModelLibrary(base, weights)
+        self.tokenizer, self.base = self.library.tokenizer, base
+        self._drafts = [name for name in drafts if is_model(name)]
+        self._largest_chunk = largest_chunk
+        for name in self._drafts:
+            self.library.check_draft(name)
+        self.hardware = describe_hardware(self.library.device)
+        self.revisions = {name: files.revision for name, files in self.library.checkpoints.items()}
+        self.timings: list[Timing] = []  # of every real step since `take_timings`
+        self.on_step: Callable[[EngineConfig, list[Work], Outcome], None] = lambda *_: None
+
+    def fetch(self) -> None:
+        for checkpoint in self.library.checkpoints.values():
+            checkpoint.weight_files  # noqa: B018
+
+    def load(self) -> None:
+        """Also settles `base`'s dtype and memory."""
+        library = self.library
+        self.footprints: dict[str, Footprint] = {
+            name: library.load(name).footprint for name in (self.base.target, *self._drafts)
+        }
+        largest = self.base.replace(prefill_chunk=self._largest_chunk)
+        default = default_memory(largest, library.target, None)
+        self.base = self.base.replace(memory=self.base.memory or default)
+        # Recording and profiling answer for every config, so a tight budget does not bind them.
+        self._roomy = largest.replace(memory=max(self.base.memory or 0, default), draft="none")
+        self.engine = Engine(self._roomy, library)
+        self.padded, self.overlaps = self.engine.stream.padded, self.engine.stream.overlaps
+
+    def context(self, verify_chunk: int) -> int:
+        """The longest request that some config without speculation can serve."""
+        plain = self.base.replace(draft="none", verify_chunk=verify_chunk)
+        return divide(plain, self.footprints[self.base.target], None).context
+
+    def answer(self, prompts: list[Prompt], tail: int) -> list[Answer]:
+        self.engine.reconfigure(self._roomy)
+        self._warm_up(Window([], 1, prompts[0].tokens[: min(p.shared for p in prompts)]))
+        with self._timing_steps():
+            return recording.record_answers(self.engine, prompts, tail)
+
+    def guess(self, draft: str, prompt: Prompt, answer: Answer) -> Guesses:
+        stop_ids = self.engine.prepare(prompt.tokens, prompt.params).request.stop_ids
+        vocabulary = self.library.shape.vocabulary
+        return recording.record_guesses(
+            self.library.load(draft), prompt, answer, vocabulary, stop_ids
+        )
+
+    def profile(self, draft: str, params: SamplingParams) -> list[Timing]:
+        self.engine.reconfigure(self._roomy.replace(draft=draft, k=2))
+        return profiling.profile(self.engine, params)
+
+    def measure(self, config: EngineConfig, window: Window) -> Run:
+        """From empty caches. Raises BudgetError if the device has no room for `config`."""
+        engine = self.engine
+        if config != engine.config:
+            engine.reconfigure(config)
+        for _ in range(3):  # capturing a graph is a server's start-up, so such a run is repeated
+            self._warm_up(window)
+            captures, timed = engine.stream.captures, len(self.timings)
+            with self._timing_steps():
+                run, requests = self._drive(window)
+            if captures == engine.stream.captures:
+                break
+            del self.timings[timed:]
+        run.outputs = [request.output for request in requests]
+        return run
+
+    def compare(self, job: Job, plain: list[int], speculated: list[int]) -> Difference | None:
+        if plain != speculated:
+            self.engine.reconfigure(self._roomy)
+        return equality.compare(self.engine, job.tokens, job.params, plain, speculated)
+
+    def take_timings(self) -> list[Timing]:
+        timings, self.timings = self.timings, []
+        return timings
+
+    def _warm_up(self, window: Window) -> None:
+        self.engine.forget_prefixes()
+        self._drive(window.warm_up())
+
+    def _drive(self, window: Window) -> tuple[Run, list[Request]]:
+        engine = self.engine
+
+        def make_request(job: Job) -> Request:
+            request = engine.request(job.tokens, job.params).request
+            request.private_from = job.private_from
+            return request
+
+        try:
+            return drive(engine.scheduler, engine.step, window, make_request)
+        finally:
+            engine.abort_all()
+
+    @contextmanager
+    def _timing_steps(self) -> Iterator[None]:
+        scheduler, config = self.engine.scheduler, self.engine.config
+        last: tuple[float, Request] | None = None
+
+        def observe(step: list[Work], outcome: Outcome) -> None:
+            nonlocal last
+            now = time.perf_counter()
+            parts = list(zip(((DRAFT,), (SCORE,), (VERIFY,)), outcome.seconds, strict=True))
+            # Between two steps of one request there is no idle time, so the gap is the host's.
+            if last and not self.overlaps and last[1] is step[0].request:
+                parts.append(((HOST,), max(now - last[0] - sum(outcome.seconds), 0)))
+            last = now, step[0].request
+            self.timings.append(
+                Timing(describe(step), config.draft, config.verify_chunk, tuple(parts))
+            )
+            self.on_step(config, step, outcome)
+
+        scheduler.on_step.append(observe)
+        try:
+            yield
+        finally:
+            scheduler.on_step.remove(observe)

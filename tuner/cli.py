@@ -1,0 +1,107 @@
+"""The `tuner` command. Each subcommand imports what it needs only when it runs."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from runtime.errors import UserError
+
+DEFAULT_FOLDER = Path("studies/built-in")
+
+app = typer.Typer(
+    help="Should you speculate, how, and is it still paying off?",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+ConfigFile = Annotated[
+    Path, Argument(metavar="CONFIG", help="An engine config, such as tuned.yaml.")
+]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Port = Annotated[int, Option(min=0, max=65535)]
+
+
+@app.command()
+def run(
+    study: Annotated[Path | None, Argument(help="Leave it out for the built-in study.")] = None,
+    out: Annotated[Path | None, Option(help="[default: studies/ and the file's name]")] = None,
+    dashboard: Annotated[bool, Option("--dashboard", help="Show it live in a browser.")] = False,
+    port: Annotated[int, Option(min=1, max=65535, help="The dashboard's port.")] = 8501,
+    metrics_port: Annotated[
+        int | None, Option(min=1, max=65535, help="Serve the engine's /metrics on loopback.")
+    ] = None,
+) -> None:
+    """Tune speculative decoding. The same command resumes."""
+    from tuner.commands.run import run_study
+
+    folder = out or (DEFAULT_FOLDER.with_name(study.stem) if study else DEFAULT_FOLDER)
+    raise typer.Exit(run_study(study, folder, port if dashboard else None, metrics_port))
+
+
+@app.command()
+def dashboard(
+    folder: Annotated[Path, Argument(metavar="DIR")] = DEFAULT_FOLDER, port: Port = 8501
+) -> None:
+    """Show a study in the browser, live while it runs."""
+    from tuner.commands.dashboard import dashboard_process
+
+    with dashboard_process(folder, port) as process:
+        raise typer.Exit(process.wait())
+
+
+@app.command()
+def serve(
+    config: ConfigFile,
+    port: Port = 8000,
+    host: Annotated[str, Option(help="Any but a loopback address needs an API key.")] = "127.0.0.1",
+    api_key: Annotated[str | None, Option(envvar="TUNER_API_KEY")] = None,
+    model_name: Annotated[str | None, Option(help="[default: the config's target]")] = None,
+) -> None:
+    """Serve a config over the OpenAI API. SIGHUP reloads it, and SIGTERM drains."""
+    from tuner.commands.serve import serve_config
+
+    serve_config(config, host, port, api_key, model_name)
+
+
+@app.command()
+def bench(config: ConfigFile, study: Path, as_json: AsJson = False) -> None:
+    """Measure one config on a study's workload."""
+    from tuner.commands.bench import bench_config
+
+    bench_config(config, study, as_json)
+
+
+@app.command()
+def verify(
+    config: ConfigFile,
+    prompts: Annotated[Path | None, Option(help="[default: the packaged prompts]")] = None,
+    count: Annotated[int, Option(min=1, max=2048, help="How many prompts to sample.")] = 8,
+    max_tokens: Annotated[int, Option(min=1)] = 48,
+    min_acceptance: Annotated[float, Option(min=0, max=1, help="Fail below this rate.")] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Check that a config gives the same answers with and without speculation."""
+    from tuner.commands.verify import verify_config
+
+    raise typer.Exit(verify_config(config, prompts, count, max_tokens, min_acceptance, as_json))
+
+
+@app.command()
+def workload(file: Path, as_json: AsJson = False) -> None:
+    """Show what is read from a prompt file or a trace."""
+    from tuner.commands.workload import show_workload
+
+    show_workload(file, as_json)
+
+
+def main() -> None:
+    try:
+        app(prog_name="tuner")
+    except UserError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

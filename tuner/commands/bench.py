@@ -1,0 +1,49 @@
+"""`tuner bench`."""
+
+import json
+from pathlib import Path
+
+from runtime.config import EngineConfig
+from tuner.scoring import score
+from tuner.spec import Study
+from tuner.workload.corpus import build_corpus
+from tuner.workload.prompts import sample_study
+from tuner.workload.traffic import make_window, trace_notes
+
+_FEWEST_REQUESTS = 8
+_OPEN_LOOP_REQUESTS = 24
+
+
+def bench_config(config_path: Path, study_path: Path, as_json: bool) -> None:
+    config, study = EngineConfig.load(config_path), Study.load(study_path)
+    sample, workload = sample_study(study), study.workload
+
+    from tuner.builtin.testbed import Testbed
+
+    testbed = Testbed(config, [config.draft], config.prefill_chunk)
+    testbed.load()
+    context = testbed.context(config.verify_chunk)
+    corpus = build_corpus(sample, workload, testbed.tokenizer, context, study.seed)
+    notes = corpus.notes + trace_notes(workload, corpus.unseen, context)
+    runs = []
+    for load in workload.loads:
+        closed = load.kind == "concurrency"
+        usual = max(_FEWEST_REQUESTS, 2 * load.value) if closed else _OPEN_LOOP_REQUESTS
+        size = workload.requests or usual
+        window = make_window(load, workload, corpus.unseen, context, size, 0, study.seed + 1)
+        runs.append([testbed.measure(testbed.base, window)])
+    measured = score(study, runs)
+    unmet = [name for name, value in measured.constraints.items() if value > 0]
+    if as_json:
+        report = {"kind": "measured", **measured.values, "loads": measured.loads, "unmet": unmet}
+        report |= {"unproven": measured.unproven, "config": testbed.base.as_dict()}
+        print(json.dumps(report | {"hardware": testbed.hardware, "notes": notes}, indent=2))
+        return
+    for name, figures in measured.loads.items():
+        print(f"Measured at {name}, on {testbed.hardware} (times in seconds):")
+        print("\n".join(f"  {key:<18} {value:.4g}" for key, value in figures.items()))
+    notes += [f"Misses {name}." for name in unmet]
+    notes += [
+        f"Too few requests to prove {name}; set `workload.requests`." for name in measured.unproven
+    ]
+    print("\n".join(notes), end="\n" * bool(notes))

@@ -1,0 +1,85 @@
+"""`tuner verify`."""
+
+import json
+from pathlib import Path
+
+from runtime.config import EngineConfig
+from runtime.errors import UserError
+from tuner.result import Equality
+from tuner.spec import Workload
+from tuner.workload.corpus import build_corpus
+from tuner.workload.prompts import PACKAGED, sample_prompts
+from tuner.workload.traffic import Job, Window
+
+_SEEDED_TEMPERATURE = 0.8
+
+
+def verify_config(
+    path: Path,
+    prompts: Path | None,
+    count: int,
+    max_tokens: int,
+    min_acceptance: float,
+    as_json: bool,
+) -> int:
+    config = EngineConfig.load(path).require_faithful(path)
+    sample = sample_prompts(prompts or PACKAGED, seed=0)
+
+    from tuner.builtin.testbed import Testbed
+
+    testbed = Testbed(config, [config.draft], config.prefill_chunk)
+    testbed.load()
+    context = testbed.context(config.verify_chunk)
+    corpus = build_corpus(sample, Workload(max_tokens=max_tokens), testbed.tokenizer, context, 0)
+    chosen = list({tuple(p.tokens): p for p in corpus.recorded + corpus.unseen}.values())[:count]
+    # The largest batch at which the config still speculates.
+    batch = max((size for size in range(1, count + 1) if config.k_at(size)), default=count)
+
+    modes, drafted, accepted = {}, 0, 0
+    for mode in ("greedy", "seeded") if config.verification == "coupled" else ("greedy",):
+        jobs = []
+        for index, prompt in enumerate(chosen):
+            temperature = prompt.params.temperature or _SEEDED_TEMPERATURE
+            params = prompt.params.replace(temperature=temperature if mode == "seeded" else 0)
+            jobs.append(Job(index, prompt.tokens, params, 0, None))
+        plain = testbed.measure(testbed.base.replace(draft="none"), Window(jobs, count, []))
+        speculated = testbed.measure(testbed.base, Window(jobs, batch, []))
+        if failed := max(plain.failed, speculated.failed):
+            raise UserError(f"{failed} of the {len(jobs)} requests failed or did not fit `memory`.")
+        modes[mode] = equality = Equality()
+        for job, *pair in zip(jobs, plain.outputs, speculated.outputs, strict=True):
+            equality.add(testbed.compare(job, *pair))
+        drafted += speculated.counters.draft_tokens
+        accepted += speculated.counters.accepted_tokens
+
+    rate = accepted / max(drafted, 1)
+    faults = sum(equality.faults for equality in modes.values())
+    passed = not faults and rate >= min_acceptance
+    if as_json:
+        report = {mode: equality.model_dump() for mode, equality in modes.items()}
+        totals = {
+            "passed": passed,
+            "faults": faults,
+            "acceptance_rate": rate,
+            "draft_tokens": drafted,
+        }
+        print(json.dumps(totals | report, indent=2))
+    else:
+        print(
+            "\n".join(line for mode, equality in modes.items() for line in _lines(mode, equality))
+        )
+        floor = f", below the floor of {min_acceptance}" * (rate < min_acceptance)
+        print(f"Accepted {accepted} of {drafted} draft tokens: a rate of {rate:.3f}{floor}.")
+        print("Passed." if passed else "FAILED.")
+    return 0 if passed else 1
+
+
+def _lines(mode: str, equality: Equality) -> list[str]:
+    lines = [f"{mode.capitalize()}: {equality.identical} of {equality.compared} answers identical."]
+    for difference in equality.differences:
+        margin = "one answer just ends"
+        if difference.margin is not None:
+            margin = f"the target's margin is {difference.margin:.3g}, rounding {difference.tolerance:.3g}"
+        kind = "FAULT" if difference.fault else "Near-tie"
+        lines.append(f"  {kind} at token {difference.position}: {margin}.")
+    return lines

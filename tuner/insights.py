@@ -1,0 +1,114 @@
+"""Why the answer is what it is, and what follows from it."""
+
+from collections import defaultdict
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from runtime.config import EngineConfig
+from tuner.replay.predictor import Predictor
+from tuner.replay.record import Record
+from tuner.result import Acceptance, Finalist, ParetoPoint, Result
+from tuner.shortlist import Shortlist
+from tuner.standings import Standing
+
+if TYPE_CHECKING:
+    from tuner.search import Search
+
+_RATE_STEPS = 8
+
+
+def walk(record: Record, index: int, draft: str, method: str, k: int) -> list[tuple[int, int]]:
+    """One answer's steps at a fixed k, after its first token: tokens drafted, and accepted."""
+    runs, length = record.runs(index, draft, method), record.answers[index].length
+    cap = record.prompts[index].params.max_tokens or length
+    steps, position = [], 1
+    while position < length:
+        drafted = min(k, cap - position - 1) if runs[position] >= 0 else 0
+        steps.append((drafted, min(drafted, max(runs[position], 0))))
+        position += steps[-1][1] + 1
+    return steps
+
+
+def _acceptance(record: Record, draft: str, method: str, k: int) -> Acceptance:
+    by_category = defaultdict(list)
+    for index, prompt in enumerate(record.prompts):
+        by_category[prompt.category] += walk(record, index, draft, method, k)
+    drafted, accepted = np.reshape([s for steps in by_category.values() for s in steps], (-1, 2)).T
+    return Acceptance(
+        draft=draft,
+        k=k,
+        by_position=[
+            (accepted > i).sum() / (drafted > i).sum() for i in range(k) if (drafted > i).any()
+        ],
+        length_by_category={
+            category: 1 + np.mean([count for _, count in steps])
+            for category, steps in sorted(by_category.items())
+            if steps
+        },
+    )
+
+
+def acceptance_of_drafts(predictor: Predictor, lead: EngineConfig) -> list[Acceptance]:
+    """Every draft of the study, at the k and by the method of the config in the lead."""
+    record, k = predictor.simulator.record, lead.max_k or 4
+    return [_acceptance(record, draft, lead.verification, k) for draft in predictor.study.drafts]
+
+
+def max_rate(predictor: Predictor, config: EngineConfig) -> float:
+    """The highest rate of random arrivals that holds the SLO without a growing queue."""
+    under = predictor.under
+    saturated = under(concurrency=min(config.max_batch, 32)).predict(config).loads
+    if not saturated:
+        return 0
+    (figures,) = saturated.values()
+    high = 2 * figures["requests"] / figures["seconds"]
+    low = max(high / 256, 1e-4)
+    if under(rate=low).predict(config).violation:
+        return 0
+    for _ in range(_RATE_STEPS):
+        middle = (low * high) ** 0.5
+        low, high = (
+            (low, middle) if under(rate=middle).predict(config).violation else (middle, high)
+        )
+    return low
+
+
+def cost_per_million_tokens(finalist: Finalist, price_per_hour: float) -> float:
+    """Averaged over the study's loads, idle time included."""
+    rates = [figures["throughput"] for figures in finalist.measured_figures.values()]
+    return float(np.mean([price_per_hour / 3600 / max(rate, 1e-9) * 1e6 for rate in rates]))
+
+
+def explain(result: Result, standing: Standing, search: "Search") -> None:
+    """Add to `result` what replay can say about it."""
+    predictor, space = search.predictor, search.space
+    study, record = predictor.study, predictor.simulator.record
+    result.knobs = Shortlist(space, predictor).effects(standing.best.choices)
+    lead = (standing.contender or standing.best).config
+    result.acceptance = acceptance_of_drafts(predictor, lead)
+    if len(study.objectives) > 1:
+        front = (space.config(choices) for choices in search.front())
+        points = {str(predictor.predict(config).values): config for config in front}
+        result.pareto = [
+            ParetoPoint(config=config.as_dict(), predicted=predictor.predict(config).values)
+            for config in points.values()
+        ]
+    for side, arm in {"speculation": standing.contender, "baseline": standing.baseline}.items():
+        if arm and study.slo:
+            result.predicted_max_rate[side] = max_rate(predictor, arm.config)
+        if arm and study.price_per_hour:
+            cost = cost_per_million_tokens(
+                arm.finalist(study, standing.rounds), study.price_per_hour
+            )
+            result.measured_cost_per_million_tokens[side] = cost
+    if result.objective == "throughput" and (study.workload.rate or study.workload.trace):
+        result.notes.append(
+            "Below saturation, arrivals set the throughput of every config; `objective: latency` "
+            "tells them apart."
+        )
+    if (
+        any(prompt.params.temperature for prompt in record.prompts)
+        and lead.verification != "coupled"
+    ):
+        result.notes.append(f"Replay models {lead.verification} verification in distribution only.")

@@ -1,0 +1,61 @@
+"""Child processes that never outlive this one, even if it is killed outright.
+
+A child runs under a small keeper (this file, as a program) in a process group of its own. The
+keeper holds the read end of a pipe from us; when that closes, however we ended, it ends the group.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+_GRACE_SECONDS = 10
+
+
+@contextmanager
+def child_process(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen]:
+    """The process yielded ends when the child does, with its status."""
+    keeper = subprocess.Popen(
+        [sys.executable, "-I", __file__, *command],
+        stdin=subprocess.PIPE,
+        **options,
+        start_new_session=True,
+    )
+    try:
+        yield keeper
+    finally:
+        assert keeper.stdin
+        keeper.stdin.close()
+        keeper.wait()
+
+
+def _keep(command: list[str]) -> int:
+    try:
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
+    except OSError as error:
+        print(f"Cannot start {command[0]}: {error.strerror}", file=sys.stderr)
+        return 127
+
+    def signal_group(number: int) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(child.pid, number)
+
+    def end_with_parent() -> None:
+        os.read(0, 1)
+        signal_group(signal.SIGTERM)
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(_GRACE_SECONDS)
+        signal_group(signal.SIGKILL)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    status = child.wait()
+    signal_group(signal.SIGKILL)  # whatever it left behind
+    return status if status >= 0 else 128 - status
+
+
+if __name__ == "__main__":
+    sys.exit(_keep(sys.argv[1:]))

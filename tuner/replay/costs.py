@@ -1,0 +1,184 @@
+"""How long a step takes on this hardware.
+
+Each pass over a model costs a rising, piecewise-linear function of its rows. Attention adds a cost
+for each key read and each query-key pair. All of it is one non-negative least-squares fit.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import nnls
+
+from runtime.config import is_model
+from runtime.step import Work, bucket, verify_chunks
+
+KNOTS = (1, 2, 4, 6, 8, 12, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
+DRAFT, SCORE, VERIFY, HOST = range(4)
+
+
+class StepLoad(NamedTuple):
+    """All that a step's cost depends on."""
+
+    entries: int
+    rows: int
+    draft_rows: int  # in the draft's first pass
+    ks: tuple[int, ...]  # of the entries that pick a token
+    keys: int
+    pairs: int
+    draft_keys: int
+    draft_pairs: int
+
+
+def describe(step: list[Work]) -> StepLoad:
+    rows = keys = pairs = draft_rows = draft_keys = draft_pairs = 0
+    ks = []
+    for work in step:
+        k = work.k
+        count = work.rows + k
+        end = work.length - work.behind + count
+        rows += count
+        keys += end
+        pairs += count * (end - count // 2)
+        if work.rows == work.behind:
+            ks.append(k)
+        if count := work.draft_rows:
+            end = work.length - work.draft_behind + count
+            draft_rows += count
+            draft_keys += (k or 1) * end
+            draft_pairs += count * (end - count // 2)
+    return StepLoad(len(step), rows, draft_rows, tuple(ks), keys, pairs, draft_keys, draft_pairs)
+
+
+class Timing(NamedTuple):
+    """One timed step."""
+
+    load: StepLoad
+    draft: str
+    verify_chunk: int
+    # Each item is some phases and the time that they took together.
+    seconds: tuple[tuple[tuple[int, ...], float], ...]
+
+
+def _passes(
+    load: Sequence, draft: str, verify_chunk: int, padded: bool
+) -> Iterator[tuple[int, str, int]]:
+    """The phase, curve and rows of each pass in a step."""
+    entries, rows, draft_rows, ks = load[:4]
+    padded_to = bucket(entries) if padded else 0
+    yield HOST, "step", 1
+    yield SCORE, "target", bucket(rows) if padded else rows
+    for chunk in verify_chunks(ks, verify_chunk, padded_to):
+        yield VERIFY, "head", chunk.rows
+    if draft_rows:
+        yield DRAFT, f"model {draft}", bucket(draft_rows) if padded else draft_rows
+        for ahead in range(max(ks, default=0)):
+            count = padded_to or sum(k > ahead for k in ks)
+            if ahead:
+                yield DRAFT, f"model {draft}", count
+            for start in range(0, count, verify_chunk):
+                yield DRAFT, f"head {draft}", min(verify_chunk, count - start)
+    elif any(ks):
+        yield DRAFT, "lookup", 1
+
+
+def _rates(draft: str) -> list[tuple[int, str, str]]:
+    """The phase, name and StepLoad field of each cost that is linear."""
+    rates = [(HOST, "entries", "entries"), (SCORE, "keys", "keys"), (SCORE, "pairs", "pairs")]
+    return [
+        *rates,
+        (DRAFT, f"keys {draft}", "draft_keys"),
+        (DRAFT, f"pairs {draft}", "draft_pairs"),
+    ]
+
+
+def _basis(rows: int, knots: Sequence[int]) -> list[float]:
+    """A constant, then the rows that fall in each segment. The last segment has no end."""
+    edges = pairwise([*knots[:-1], float("inf")]) if len(knots) > 1 else ()
+    return [1, *(min(max(rows - low, 0), high - low) for low, high in edges)]
+
+
+@dataclass
+class CostModel:
+    curves: dict[str, tuple[list[int], list[float]]]  # knots, and the weights of `_basis`
+    rates: dict[str, float]
+    padded: bool
+
+    @classmethod
+    def fit(cls, timings: Sequence[Timing], padded: bool) -> "CostModel":
+        """Minimises relative error, each timing against its own total."""
+        passes = [list(_passes(t.load, t.draft, t.verify_chunk, padded)) for t in timings]
+        seen: dict[str, set[int]] = defaultdict(set)
+        for _, curve, rows in (item for items in passes for item in items):
+            seen[curve].add(rows)
+        knots = {curve: _knots(rows) for curve, rows in seen.items()}
+        names = [name for timing in timings for _, name, _ in _rates(timing.draft)]
+        sizes = dict.fromkeys(names, 1) | {curve: len(at) for curve, at in knots.items()}
+        starts = dict(zip(sizes, np.cumsum([0, *sizes.values()]).tolist(), strict=False))
+        basis = cache(lambda curve, rows: _basis(rows, knots[curve]))
+
+        equations, targets = [], []
+        for timing, items in zip(timings, passes, strict=True):
+            terms = np.zeros((4, sum(sizes.values())))
+            for phase, curve, rows in items:
+                terms[phase, starts[curve] : starts[curve] + sizes[curve]] += basis(curve, rows)
+            for phase, name, field in _rates(timing.draft):
+                terms[phase, starts[name]] = getattr(timing.load, field)
+            total = sum(seconds for _, seconds in timing.seconds)
+            for phases, seconds in timing.seconds:
+                equations.append(terms[list(phases)].sum(0) / total)
+                targets.append(seconds / total)
+        weights = _solve(np.array(equations), np.array(targets)).tolist()
+        curves = {c: (at, weights[starts[c] : starts[c] + len(at)]) for c, at in knots.items()}
+        return cls(curves, {name: weights[starts[name]] for name in names}, padded)
+
+    def knows(self, draft: str) -> bool:
+        return not is_model(draft) or f"model {draft}" in self.curves
+
+    def pass_seconds(self, curve: str, rows: int) -> float:
+        knots, weights = self.curves.get(curve, ([1], [0.0]))
+        return sum(term * weight for term, weight in zip(_basis(rows, knots), weights, strict=True))
+
+    def timer(self, draft: str, verify_chunk: int) -> Callable[[StepLoad], tuple[float, ...]]:
+        """A function from a step to its seconds in draft, score, verify and on the host."""
+        entry, key, pair, draft_key, draft_pair = (
+            self.rates.get(n, 0) for _, n, _ in _rates(draft)
+        )
+        pass_seconds = cache(self.pass_seconds)
+
+        @lru_cache(maxsize=2**16)
+        def passes(shape: tuple) -> list[float]:
+            seconds = [0.0, 0.0, 0.0, entry * shape[0]]
+            for phase, curve, rows in _passes(shape, draft, verify_chunk, self.padded):
+                seconds[phase] += pass_seconds(curve, rows)
+            return seconds
+
+        def timer(load: StepLoad) -> tuple[float, ...]:
+            propose, score, verify, host = passes(load[:4])
+            propose += draft_key * load.draft_keys + draft_pair * load.draft_pairs
+            return propose, score + key * load.keys + pair * load.pairs, verify, host
+
+        return timer
+
+
+def _knots(seen: set[int]) -> list[int]:
+    """Only where there are timings to place them: no segment is left without one."""
+    knots = [1]
+    for knot in KNOTS[1:]:
+        if knot <= max(seen) and any(knots[-1] < rows <= knot for rows in seen):
+            knots.append(knot)
+    return knots if len(knots) > 1 or max(seen) == 1 else [1, max(seen)]
+
+
+def _solve(equations: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Reweighted, so that a step which the machine interrupted counts for little."""
+    scale = np.maximum(np.linalg.norm(equations, axis=0), 1e-30)
+    equations, trust = equations / scale, np.ones(len(targets))
+    for _ in range(3):
+        weights, _ = nnls(equations * trust[:, None], targets * trust, maxiter=100 * len(scale))
+        trust = np.sqrt(0.1 / np.maximum(np.abs(equations @ weights - targets), 0.1))
+    return weights / scale

@@ -1,0 +1,101 @@
+"""A study's traffic, replayed for any config."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import mean
+from typing import Any
+
+from runtime.config import EngineConfig
+from runtime.errors import BudgetError
+from tuner.replay.simulator import Simulator
+from tuner.scoring import Score, cannot_run, requests_to_prove, score
+from tuner.spec import Load, Study
+from tuner.workload.traces import read_trace
+from tuner.workload.traffic import Window, make_window
+
+# Long enough to show a queue growing, and short enough for a trial to take milliseconds.
+_OPEN_LOOP_REQUESTS = 120, 1000
+_TRACE_WINDOWS = 3
+
+
+@dataclass
+class Predictor:
+    """Plain data, kept in the study folder, so that the dashboard can ask it too."""
+
+    study: Study
+    base: EngineConfig
+    context: int
+    simulator: Simulator
+
+    def __post_init__(self) -> None:
+        self._scores: dict[str, Score] = {}
+        self._windows: dict[tuple[Load, int | None], list[Window]] = {}
+
+    def predict(self, config: EngineConfig) -> Score:
+        key = config.model_dump_json()
+        if key not in self._scores:
+            self._scores[key] = self.predict_rounds(config, None)
+        return self._scores[key]
+
+    def predict_rounds(self, config: EngineConfig, sizes: Sequence[int] | None) -> Score:
+        """With `sizes`, for windows as short as those that each load is measured on."""
+        loads = self.study.workload.loads
+        windows = map(self.windows, loads, sizes or [None] * len(loads))
+        try:
+            runs = [[self.simulator.run(config, window) for window in each] for each in windows]
+        except BudgetError:
+            return cannot_run(self.study)
+        return score(self.study, runs)
+
+    def under(
+        self, objective: str | None = None, slo: dict[str, float] | None = None, **workload: Any
+    ) -> "Predictor":
+        """The same models and prompts under another load, and perhaps another goal."""
+        cleared = {"concurrency": (), "rate": (), "trace": (), "requests": None}
+        study = self.study.replace(
+            workload=self.study.workload.replace(**cleared | workload),
+            objective=objective or self.study.objectives,
+            slo=self.study.slo if slo is None else slo,
+        )
+        return replace(self, study=study)
+
+    def windows(self, load: Load, size: int | None = None) -> list[Window]:
+        """Enough to use every recorded prompt, and to speak for every percentile of the SLO."""
+        if (load, size) not in self._windows:
+            study, prompts = self.study, self.simulator.record.prompts
+            length = size or study.workload.requests or self._steady_size(load)
+            wanted = max(len(prompts), *(2 * requests_to_prove(x) for x in study.limits), 1)
+            count = math.ceil(wanted / length)
+            if load.kind != "concurrency":
+                count = max(count, min(_TRACE_WINDOWS, _OPEN_LOOP_REQUESTS[0] // length))
+            if load.kind == "trace":
+                count = max(count, _TRACE_WINDOWS)
+            self._windows[load, size] = [
+                make_window(load, study.workload, prompts, self.context, length, index, study.seed)
+                for index in range(count)
+            ]
+        return self._windows[load, size]
+
+    def in_flight(self, load: Load) -> float:
+        """About how many requests run at once, were each as quick as it is alone."""
+        if load.kind == "concurrency":
+            return load.value
+        study, prompts = self.study, self.simulator.record.prompts
+        window = make_window(load, study.workload, prompts, self.context, 16, 0, study.seed)
+        alone = self.simulator.run(self.plainest, Window(window.jobs, 1, window.warm_prefix))
+        rate = load.value
+        if load.kind == "trace":
+            rate = read_trace(load.value).rate / study.workload.time_scale
+        return rate * mean(request.finished - request.arrived for request in alone.served)
+
+    @property
+    def plainest(self) -> EngineConfig:
+        """A config that serves every request of the study."""
+        return self.base.replace(draft="none", verify_chunk=min(self.study.search.verify_chunk))
+
+    def _steady_size(self, load: Load) -> int:
+        if load.kind == "concurrency":
+            return max(len(self.simulator.record.prompts), 4 * load.value)
+        least, most = _OPEN_LOOP_REQUESTS
+        return min(max(least, round(20 * self.in_flight(load))), most)

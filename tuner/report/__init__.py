@@ -1,0 +1,1 @@
+"""A result in words and charts, for the terminal, the dashboard and the HTML report."""

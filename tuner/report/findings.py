@@ -1,0 +1,110 @@
+"""What a study folder holds at this moment, finished or not."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import pandas as pd
+
+from runtime.config import EngineConfig
+from tuner import progress
+from tuner.insights import acceptance_of_drafts
+from tuner.replay.predictor import Predictor
+from tuner.result import Acceptance, Finalist, Result
+from tuner.space import short_name
+from tuner.store import StudyFolder
+from tuner.trials import Trial, read_trials
+
+
+def trial_frame(trials: list[Trial]) -> pd.DataFrame:
+    """A row for each trial. Each load's figures are under `figure @ load`. All are predicted."""
+    return pd.DataFrame(
+        {
+            "trial": trial.number,
+            **{knob: str(value).replace("'", "") for knob, value in trial.knobs.items()},
+            "feasible": not trial.predicted.violation,
+            "fits": bool(trial.predicted.loads),
+            **trial.predicted.values,
+            **{
+                f"{name} @ {load}": value
+                for load, figures in trial.predicted.loads.items()
+                for name, value in figures.items()
+            },
+        }
+        for trial in trials
+    )
+
+
+def trials_csv(trials: pd.DataFrame) -> str:
+    """A spreadsheet runs a cell that starts like a formula, so such text gets an apostrophe."""
+    safe = trials.replace(r"^(?=\s*[=+\-@])", "'", regex=True)
+    return safe.assign(kind="predicted").to_csv(index=False)
+
+
+@dataclass
+class Findings:
+    folder: StudyFolder
+    status: progress.Status | None
+    result: Result | None  # None while a study other than the last to finish is under way
+
+    @classmethod
+    def of(cls, path: Path) -> Self:
+        folder = StudyFolder(path)
+        status, result = folder.read(progress.FILE, progress.Status), folder.result()
+        current = not status or status.phase == "done"
+        current = current or bool(
+            status and result and status.study == result.study and not status.running
+        )
+        return cls(folder, status, result if current else None)
+
+    @property
+    def name(self) -> str:
+        return self.result.study if self.result else self.status.study if self.status else ""
+
+    @property
+    def objective(self) -> str:
+        source = self.result or self.status
+        return source.objective if source else "throughput"
+
+    @property
+    def title(self) -> str:
+        target = self.result.best["target"] if self.result else self.status and self.status.target
+        return short_name(target or "No study")
+
+    @property
+    def finalists(self) -> list[Finalist]:
+        source = self.result or self.status
+        return source.finalists if source else []
+
+    @property
+    def predictor_file(self) -> str:
+        return f"studies/{self.name}/replay.json"
+
+    @property
+    def predictor(self) -> Predictor | None:
+        return self.folder.read(self.predictor_file, Predictor)
+
+    @property
+    def trials(self) -> pd.DataFrame:
+        return trial_frame(read_trials(self.folder, self.name))
+
+    @property
+    def acceptance(self) -> list[Acceptance]:
+        if self.result and self.result.acceptance:
+            return self.result.acceptance
+        predictor, lead = self.predictor, self.lead
+        return acceptance_of_drafts(predictor, lead) if predictor and lead else []
+
+    @property
+    def lead(self) -> EngineConfig | None:
+        """The speculative config to explain: the winner, or else the best that lost."""
+        drafted = [f for f in self.finalists if f.config["draft"] != "none"]
+        winner = self.result.winner if self.result else None
+        if winner and winner in drafted:
+            return EngineConfig.parse(winner.config)
+        if drafted:
+            return EngineConfig.parse(drafted[0].config)
+        predictor = self.predictor
+        if predictor and predictor.study.drafts:
+            return predictor.plainest.replace(draft=predictor.study.drafts[-1])
+        return None

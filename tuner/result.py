@@ -1,0 +1,117 @@
+"""`result.json`. Every figure in it is marked as predicted or measured."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from runtime.config import FormatVersion
+
+Verdict = Literal["speculate", "no_speculation", "tie", "infeasible", "unconfirmed"]
+Config = dict[str, Any]
+Figures = dict[str, dict[str, float]]  # by load, then by name
+
+
+class Interval(BaseModel):
+    """Measured, with its 95% interval. The ends are None until there are rounds enough."""
+
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
+
+
+class Difference(BaseModel):
+    """Where two answers first differ, and how near the target was to either token."""
+
+    position: int
+    margin: float | None
+    tolerance: float
+    fault: bool
+
+
+class Equality(BaseModel):
+    compared: int = 0
+    identical: int = 0
+    differences: list[Difference] = []
+
+    @property
+    def faults(self) -> int:
+        return sum(difference.fault for difference in self.differences)
+
+    def add(self, difference: Difference | None) -> None:
+        self.compared += 1
+        if difference:
+            self.differences.append(difference)
+        else:
+            self.identical += 1
+
+
+class Finalist(BaseModel):
+    config: Config
+    predicted: float  # the objective, as predicted before this config was first measured
+    measured: float | None
+    predicted_figures: Figures
+    measured_figures: Figures = {}
+    rounds: int = 0
+    unmet: list[str] = []  # measured constraints that it breaks
+    unproven: list[str] = []  # limits that too few measured requests speak for
+    measured_seconds: dict[str, float] = {}  # in draft, score and verify
+    measured_acceptance_by_position: list[float] = []
+    equality: Equality = Equality()
+
+
+class KnobEffect(BaseModel):
+    """Predicted, by moving one knob while the rest stay at the winner's values."""
+
+    knob: str
+    status: Literal["tuned", "default", "never bound", "pinned", "unused"]
+    spread: float = 0  # the share of the objective that its worst value loses
+    decides_feasibility: bool = False
+
+
+class Acceptance(BaseModel):
+    """Predicted, by replaying one draft's record at one k."""
+
+    draft: str
+    k: int
+    by_position: list[float]
+    length_by_category: dict[str, float]
+
+
+class ParetoPoint(BaseModel):
+    config: Config
+    predicted: dict[str, float]
+
+
+class Result(BaseModel):
+    format_version: FormatVersion = 1
+    study: str
+    verdict: Verdict
+    best: Config
+    # Of the best speculative config over the best without, whichever won.
+    speedup: Interval
+    objective: str
+    finalists: list[Finalist] = []
+    trials: int = 0
+    seconds: float
+    pareto: list[ParetoPoint] = []
+    knobs: list[KnobEffect] = []
+    acceptance: list[Acceptance] = []
+    # Keyed `speculation` and `baseline`.
+    predicted_max_rate: dict[str, float] = {}
+    measured_cost_per_million_tokens: dict[str, float] = {}
+    slo: dict[str, float] = {}
+    notes: list[str] = []
+    engine: str = "builtin"
+    hardware: str
+    versions: dict[str, str]
+    revisions: dict[str, str]
+    seeds: dict[str, int]
+
+    @property
+    def winner(self) -> Finalist | None:
+        return next((f for f in self.finalists if f.config == self.best), None)
+
+    @property
+    def baseline(self) -> Finalist | None:
+        plain = [f for f in self.finalists if f.config["draft"] == "none"]
+        return self.winner if self.winner in plain else next(iter(plain), None)

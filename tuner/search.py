@@ -1,0 +1,131 @@
+"""Optuna proposes configs, and replay scores them."""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from itertools import product
+
+import optuna
+from optuna.exceptions import StorageInternalError
+from optuna.trial import TrialState
+from sqlalchemy.exc import DBAPIError
+
+from runtime.config import KNOBS
+from runtime.errors import UserError
+from tuner.replay.predictor import Predictor
+from tuner.space import Choices, Space
+from tuner.store import StudyFolder
+from tuner.trials import ATTRIBUTE, storage_url
+
+_LONGEST_WALK = 400
+
+
+class Search:
+    """The sampler works on a study in memory, and each finished trial is stored in one
+    transaction. So a crash leaves no trial half done, and the disk is touched once a trial."""
+
+    def __init__(self, folder: StudyFolder, name: str, space: Space, predictor: Predictor) -> None:
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        self.space, self.predictor, self._folder = space, predictor, folder
+        study = predictor.study
+        directions = ["minimize" if goal == "latency" else "maximize" for goal in study.objectives]
+        with self._storing():
+            self._create_database()
+            self._stored = optuna.create_study(
+                storage=storage_url(folder),
+                study_name=name,
+                directions=directions,
+                load_if_exists=True,
+            )
+            earlier = self._stored.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
+        seed = (study.seed + len(earlier)) % 2**32
+        sampler = optuna.samplers.TPESampler(seed=seed, multivariate=False, constant_liar=False)
+        self._live = optuna.create_study(directions=directions, sampler=sampler)
+        self._live.add_trials(earlier)
+        self._rng = random.Random(seed)
+        self.tried = {self._key(trial.params): trial.params for trial in earlier}
+
+    def run(self, trials: int, go_on: Callable[[], bool]) -> None:
+        """Until `trials` distinct configs are scored, or none is left, or `go_on` says no. It is
+        asked after each trial."""
+        openings = [choices for choices in self._openings() if self._key(choices) not in self.tried]
+        while len(self.tried) < trials:
+            if openings:
+                self._live.enqueue_trial(openings.pop(0))
+            trial, choices = self._ask()
+            if self._key(choices) in self.tried:
+                self._live.tell(trial, state=TrialState.FAIL)  # the sampler ignores these
+                if not (near := self._untried_near(choices)):
+                    return
+                self._live.enqueue_trial(near)
+                trial, choices = self._ask()
+            self._score(trial, choices)
+            if not go_on():
+                return
+
+    def add(self, choices: Choices) -> None:
+        if self._key(choices) not in self.tried:
+            self._live.enqueue_trial(choices)
+            self._score(*self._ask())
+
+    def front(self) -> list[Choices]:
+        """The feasible trials that no other beats on every objective."""
+        return [trial.params for trial in self._live.best_trials]
+
+    def _openings(self) -> list[Choices]:
+        """No speculation, then each draft at each k, with the other knobs at their defaults."""
+        values = self.space.values
+        partial = [{"draft": draft, "k": k} for k, draft in product(values["k"], values["draft"])]
+        choices = [self.space.complete(each) for each in partial]
+        return list({self._key(each): each for each in choices}.values())
+
+    def _ask(self) -> tuple[optuna.Trial, Choices]:
+        trial = self._live.ask()
+        values = self.space.values
+        return trial, self.space.choose(lambda name: trial.suggest_categorical(name, values[name]))
+
+    def _untried_near(self, choices: Choices) -> Choices | None:
+        for _ in range(_LONGEST_WALK):
+            name = self._rng.choice(list(choices))
+            choices = self.space.complete(
+                choices | {name: self._rng.choice(self.space.values[name])}
+            )
+            if self._key(choices) not in self.tried:
+                return choices
+        return None
+
+    def _score(self, trial: optuna.Trial, choices: Choices) -> None:
+        config = self.space.config(choices)
+        predicted = self.predictor.predict(config)
+        trial.set_constraint("violation", predicted.violation)
+        knobs = config.model_dump(mode="json", include={*KNOBS, "verification"})
+        trial.set_user_attr(ATTRIBUTE, {"knobs": knobs, "score": asdict(predicted)})
+        finished = self._live.tell(trial, list(predicted.values.values()))
+        with self._storing():
+            self._stored.add_trial(finished)
+        self.tried[self._key(choices)] = choices
+
+    def _key(self, choices: Choices) -> str:
+        return self.space.config(choices).model_dump_json()
+
+    def _create_database(self) -> None:
+        """Optuna makes its tables in several steps, so they are made aside and moved in."""
+        if not self._folder.database.exists():
+            aside = StudyFolder(self._folder.path)
+            aside.database = aside.database.with_name(".study.db.partial")
+            for leftover in self._folder.path.glob(f"{aside.database.name}*"):
+                leftover.unlink()
+            optuna.storages.RDBStorage(storage_url(aside)).engine.dispose()
+            aside.database.replace(self._folder.database)
+
+    @contextmanager
+    def _storing(self) -> Iterator[None]:
+        try:
+            yield
+        except (StorageInternalError, DBAPIError) as error:
+            cause = getattr(error.__cause__, "orig", None) or getattr(error, "orig", error)
+            raise UserError(
+                f"Cannot write {self._folder.database}: {cause}. Finished trials are kept; put that "
+                "right and run the same command."
+            ) from error

@@ -1,0 +1,97 @@
+"""From the searched configs to the few that are worth measuring."""
+
+from runtime.config import KNOBS
+from tuner.replay.predictor import Predictor
+from tuner.result import KnobEffect
+from tuner.scoring import Score
+from tuner.space import Choices, Space
+
+# A predicted gain smaller than this does not move a knob from its default.
+_WORTH_A_CHANGE = 0.005
+# Another draft is measured ahead of a second k for the leader if it is predicted this close.
+_WITHIN_REACH = 0.9
+
+
+class Shortlist:
+    def __init__(self, space: Space, predictor: Predictor) -> None:
+        self._space, self._predictor = space, predictor
+        self._objectives = predictor.study.objectives
+
+    def score(self, choices: Choices) -> Score:
+        return self._predictor.predict(self._space.config(choices))
+
+    def rank(self, choices: Choices, objective: str | None = None) -> tuple[float, float]:
+        """Higher is better: first the nearest to feasible, then the objective."""
+        score = self.score(choices)
+        return -score.violation, score.merit(objective or self._objectives[0])
+
+    def finalists(self, tried: list[Choices], count: int) -> list[Choices]:
+        """The tuned baseline, then `count` speculative configs that differ in draft or k, then the
+        best for each further objective."""
+        ranked = sorted(tried, key=self.rank, reverse=True)
+        leaders: dict[str, Choices] = {}
+        for choices in (*ranked, self._space.complete({"draft": "none"})):
+            leaders.setdefault(choices["draft"], choices)
+        baseline = self.polish(leaders.pop("none"), fixed=("draft",))
+        drafts = [self.polish(choices, fixed=("draft",)) for choices in leaders.values()]
+        drafts.sort(key=self.rank, reverse=True)
+        chosen = [baseline]
+        if drafts:
+            best = drafts[0]
+            reach = self.rank(best)[0], self.rank(best)[1] * _WITHIN_REACH
+            other_ks = sorted(self._sweep(best, "k"), key=self.rank, reverse=True)
+            near = [choices for choices in drafts if self.rank(choices) >= reach]
+            chosen += self._distinct([*near, *other_ks, *drafts])[:count]
+        for objective in self._objectives[1:]:
+            leader = max(tried, key=lambda choices: self.rank(choices, objective))
+            chosen.append(self.polish(leader, ("draft",), objective))
+        return self._distinct(chosen)
+
+    def polish(
+        self, choices: Choices, fixed: tuple[str, ...], objective: str | None = None
+    ) -> Choices:
+        """Climb one choice at a time, then put back every default that costs next to nothing."""
+        for _ in range(3):
+            before = choices
+            for name in [name for name in self._space.values if name not in fixed]:
+                choices = max(
+                    [choices, *self._sweep(choices, name)], key=lambda c: self.rank(c, objective)
+                )
+            if choices == before:
+                break
+        violation, merit = self.rank(choices, objective)
+        enough = violation * (1 + _WORTH_A_CHANGE), merit * (1 - _WORTH_A_CHANGE)
+        for name in [name for name in choices if name not in fixed]:
+            plainer = self._space.complete(choices | {name: self._space.defaults[name]})
+            if self.rank(plainer, objective) >= enough:
+                choices = plainer
+        return choices
+
+    def effects(self, choices: Choices) -> list[KnobEffect]:
+        return [self._effect(choices, knob) for knob in KNOBS]
+
+    def _effect(self, choices: Choices, knob: str) -> KnobEffect:
+        if knob not in choices:
+            return KnobEffect(knob=knob, status="unused")
+        if len(self._space.values[knob]) == 1:
+            return KnobEffect(knob=knob, status="pinned")
+        ranks = [self.rank(other) for other in self._sweep(choices, knob)]
+        merits = [merit for _, merit in ranks]
+        spread = 1 - min(merits) / max(merits) if max(merits) else 0
+        decides = len({violation < 0 for violation, _ in ranks}) > 1
+        effect = KnobEffect(knob=knob, status="tuned", spread=spread, decides_feasibility=decides)
+        if choices[knob] == self._space.defaults[knob]:
+            effect.status = "default" if decides or spread > _WORTH_A_CHANGE else "never bound"
+        return effect
+
+    def _sweep(self, choices: Choices, name: str) -> list[Choices]:
+        values = self._space.values[name] if name in choices else []
+        return [self._space.complete(choices | {name: value}) for value in values]
+
+    def _distinct(self, candidates: list[Choices]) -> list[Choices]:
+        """Less those that would repeat an earlier one's run, or could not run at all."""
+        kept: dict[str, Choices] = {}
+        for choices in candidates:
+            if loads := self.score(choices).loads:
+                kept.setdefault(f"{choices['draft']} {loads}", choices)
+        return list(kept.values())

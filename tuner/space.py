@@ -1,0 +1,93 @@
+"""The configs that a study may try: a few named choices, each with a finite list of values."""
+
+from collections.abc import Callable
+from typing import Any
+
+from runtime.config import EngineConfig, is_model
+from tuner.spec import Study
+
+Choices = dict[str, Any]
+NEVER = 0  # as a batch size at which k changes
+
+
+class Space:
+    """Beside the knobs, three choices make k a schedule: from `busy_from` requests on it is
+    `busy_k`, and from `off_from` on it is 0."""
+
+    def __init__(self, study: Study, base: EngineConfig, largest_batch: int, sampled: bool) -> None:
+        search, self._base = study.search, base
+        self._k = {k if isinstance(k, int) else str(k): k for k in search.k}
+        self.values: dict[str, list[Any]] = {
+            "draft": ["none", *study.drafts],
+            "k": list(self._k),
+            "prefill_chunk": list(dict.fromkeys(search.prefill_chunk)),
+            "verify_chunk": list(dict.fromkeys(search.verify_chunk)),
+            "draft_kv_share": list(dict.fromkeys(search.draft_kv_share)),
+            # Greedy, the three methods are one.
+            "verification": list(dict.fromkeys(search.verification))[: None if sampled else 1],
+        }
+        numbers = [k for k in self._k if isinstance(k, int)]
+        sizes = [
+            size for size in (2, 3, *(4 << shift for shift in range(11))) if size <= largest_batch
+        ]
+        scheduled = search.schedules and len(numbers) > 1
+        self.values["busy_from"] = self.values["off_from"] = [NEVER, *(sizes if scheduled else [])]
+        self.values["busy_k"] = numbers or [0]
+        wanted = dict(base) | {"busy_from": NEVER, "off_from": NEVER, "busy_k": 1}
+        self.defaults = {
+            name: _nearest(values, wanted[name]) for name, values in self.values.items()
+        }
+
+    def choose(self, pick: Callable[[str], Any]) -> Choices:
+        """Asks `pick` for only the choices that have an effect, given the earlier ones."""
+        choices = {name: pick(name) for name in ("draft", "prefill_chunk", "verify_chunk")}
+        if choices["draft"] != "none":
+            choices["k"] = pick("k")
+        if is_model(choices["draft"]):
+            choices |= {name: pick(name) for name in ("draft_kv_share", "verification")}
+        if isinstance(choices.get("k"), int) and len(self.values["off_from"]) > 1:
+            choices |= {name: pick(name) for name in ("busy_from", "off_from")}
+            if choices["busy_from"] != NEVER:
+                choices["busy_k"] = pick("busy_k")
+        return choices
+
+    def complete(self, partial: Choices) -> Choices:
+        return self.choose((self.defaults | partial).__getitem__)
+
+    def config(self, choices: Choices) -> EngineConfig:
+        knobs = {
+            name: value for name, value in choices.items() if name in EngineConfig.model_fields
+        }
+        if "k" in knobs:
+            knobs["k"] = self._k[knobs["k"]]
+        if "off_from" in choices:
+            schedule = {1: knobs["k"]}
+            if choices["busy_from"] != NEVER:
+                schedule[choices["busy_from"]] = choices["busy_k"]
+            if (off := choices["off_from"]) != NEVER:
+                schedule = {batch: k for batch, k in schedule.items() if batch < off} | {off: 0}
+            knobs["k"] = schedule
+        return self._base.replace(**knobs)
+
+
+def _nearest(values: list[Any], wanted: Any) -> Any:
+    if wanted in values or not all(isinstance(value, int) for value in (*values, wanted)):
+        return wanted if wanted in values else values[0]
+    return min(values, key=lambda value: abs(value - wanted))
+
+
+def complexity(config: EngineConfig, weight_bytes: int) -> tuple[int, ...]:
+    """Lower is simpler to run: no draft, a lookup, a smaller draft, no schedule, a shorter k."""
+    kind = (config.draft != "none") + is_model(config.draft)
+    return kind, weight_bytes, len(config.schedule), config.verification != "coupled", config.max_k
+
+
+def short_name(model: str) -> str:
+    return model.rstrip("/").rpartition("/")[2] or model
+
+
+def label(config: EngineConfig) -> str:
+    if config.draft == "none":
+        return "no speculation"
+    method = "" if config.verification == "coupled" else f", {config.verification} verification"
+    return f"{short_name(config.draft)}, k = {config.k}{method}"

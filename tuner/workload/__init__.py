@@ -1,0 +1,1 @@
+"""The user's traffic: reading prompts and traces, and turning them into timed requests."""

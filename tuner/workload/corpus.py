@@ -1,0 +1,87 @@
+"""Sampled prompts as the target reads them: some to record, and others to confirm on."""
+
+from dataclasses import dataclass, field
+from itertools import pairwise
+from os.path import commonprefix
+from typing import TYPE_CHECKING, Any
+
+from runtime.errors import UserError
+from runtime.params import SamplingParams
+from tuner.spec import Workload
+from tuner.workload.prompts import Item, Sample
+
+if TYPE_CHECKING:
+    from runtime.models.tokenizer import Tokenizer
+
+
+@dataclass
+class Prompt:
+    tokens: list[int]
+    params: SamplingParams
+    category: str
+    head: int  # tokens before the last user message's text
+    shared: int = 0  # leading tokens that some other prompt has too
+
+
+@dataclass
+class Corpus:
+    recorded: list[Prompt]
+    unseen: list[Prompt]
+    context: int
+    sampled: int
+    too_long: int
+    notes: list[str] = field(default_factory=list)
+
+
+def build_corpus(
+    sample: Sample, workload: Workload, tokenizer: "Tokenizer", context: int, seed: int
+) -> Corpus:
+    defaults = workload.model_dump(include={"max_tokens", "temperature", "top_k", "top_p"})
+    prompts, characters = [], context * 64
+    for index, item in enumerate(sample.items):
+        params = SamplingParams.parse({**defaults, "seed": seed << 16 | index, **item.params})
+        if len(str(item.content)) < characters:  # else it cannot fit, and is slow to tokenize
+            tokens, head = _encode(item, workload.chat, tokenizer)
+            if len(tokens) + (params.max_tokens or 1) <= context:
+                prompts.append(Prompt(tokens, params, item.category, head))
+    sampled, too_long = len(sample.items), len(sample.items) - len(prompts)
+    if not prompts:
+        raise UserError(
+            f"None of the {sampled} sampled prompts fits the context of {context} tokens with its "
+            "`max_tokens`. Lower `max_tokens`, or raise `memory` or `max_context`."
+        )
+    for first, second in pairwise(sorted(prompts, key=lambda prompt: prompt.tokens)):
+        common = len(commonprefix([first.tokens, second.tokens]))
+        first.shared, second.shared = max(first.shared, common), common
+    recorded = prompts[: min(workload.record, (len(prompts) + 1) // 2)]
+    seen = {tuple(prompt.tokens) for prompt in recorded}
+    unseen = [prompt for prompt in prompts[len(recorded) :] if tuple(prompt.tokens) not in seen]
+
+    notes = [
+        f"`{name}` in {count} requests is not modelled or sent."
+        for name, count in sample.ignored.items()
+    ]
+    if too_long:
+        notes.append(
+            f"{too_long} of the {sampled} sampled prompts do not fit the context of {context} "
+            "tokens, and were left out."
+        )
+    if not unseen:
+        notes.append("Too few distinct prompts: finalists were measured on the recorded ones.")
+    return Corpus(recorded, unseen or recorded, context, sampled, too_long, notes)
+
+
+def _encode(item: Item, chat: bool, tokenizer: "Tokenizer") -> tuple[list[int], int]:
+    content: Any = item.content
+    if isinstance(content, str):
+        if item.raw or not (chat and tokenizer.chats):
+            tokens = tokenizer.encode(content)
+            return tokens, len(commonprefix([tokens, tokenizer.encode("")]))
+        content = [{"role": "user", "content": content}]
+    if isinstance(content[0], int):
+        if not 0 <= min(content) <= max(content) < tokenizer.backend.get_vocab_size():
+            raise UserError("A prompt holds token ids that the target's tokenizer lacks.")
+        return content, 0
+    tokens = tokenizer.encode_chat(content)
+    blank = tokenizer.encode_chat([*content[:-1], {**content[-1], "content": ""}])
+    return tokens, len(commonprefix([tokens, blank]))
