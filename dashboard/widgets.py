@@ -66,7 +66,7 @@ def entry(label: str, key: str, default: str, hint: str = "") -> str:
 def follow(shown: CachedFindings, draw: Callable[[CachedFindings], None] = lambda _: None) -> None:
     """Look at the folder every second, and redraw the whole page only if it has news. Drawing
     takes processor time from the study that is being measured."""
-    version = shown.version
+    version, first = shown.version, True
 
     @st.fragment(run_every=REFRESH_SECONDS)
     def poll() -> None:
@@ -77,5 +77,4 @@ def follow(shown: CachedFindings, draw: Callable[[CachedFindings], None] = lambd
         first = False
         draw(now)
 
-    first = True
     poll()

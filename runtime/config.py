@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainValidator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from runtime.errors import UserError
 from runtime.settings import Lowered, Settings, read_yaml
@@ -72,8 +72,8 @@ def _check_version(value: Any) -> Any:
 
 ModelName = Annotated[str, Field(min_length=1, max_length=4096)]
 DraftName = Annotated[ModelName, BeforeValidator(_parse_draft)]
-DraftLength = Annotated[int | dict[int, int], PlainValidator(_parse_k)]
-Share = Annotated[float | Literal["even"], PlainValidator(_parse_share)]
+DraftLength = Annotated[int | dict[int, int], BeforeValidator(_parse_k)]
+Share = Annotated[float | Literal["even"], BeforeValidator(_parse_share)]
 Chunk = Annotated[int, Field(ge=1, le=65536)]
 Method = Annotated[Literal["coupled", "ratio", "block", "synthetic"], Lowered]
 FormatVersion = Annotated[Literal[1], BeforeValidator(_check_version)]

@@ -144,7 +144,9 @@ class Engine:
         self.scheduler.drain()
         requests = (*self.scheduler.running, *self.scheduler.waiting)
         for request in requests:
-            if max(request.fit(capacity.context) - 1, len(request.tokens)) >= capacity.context:
+            params = request.params
+            promised = len(request.prompt) + (params.max_tokens or params.min_tokens)
+            if max(promised, len(request.tokens) + 1) > capacity.context:
                 raise BudgetError("A request in progress would no longer fit; try again later.")
         before = self.config, self.scheduler.capacity, self.load_draft(self.config)
         try:

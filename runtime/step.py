@@ -85,7 +85,7 @@ def bucket(count: int) -> int:
 
 
 def verify_chunks(ks: Sequence[int], limit: int, padded_to: int = 0) -> list[Chunk]:
-    """The head's passes for requests that draft `ks`. Padded, they depend on the largest k alone."""
+    """The head's passes for requests that draft `ks`. Padded, only the largest k counts."""
     if padded_to and ks:
         return pack_chunks([max(ks) + 1] * padded_to, limit)
     return pack_chunks([k + 1 for k in ks], limit)

@@ -31,7 +31,7 @@ def walk(record: Record, index: int, draft: str, method: str, k: int) -> list[tu
 
 
 def _acceptance(record: Record, draft: str, method: str, k: int) -> Acceptance:
-    by_category = defaultdict(list)
+    by_category: dict[str, list[tuple[int, int]]] = defaultdict(list)
     for index, prompt in enumerate(record.prompts):
         by_category[prompt.category] += walk(record, index, draft, method, k)
     drafted, accepted = np.reshape([s for steps in by_category.values() for s in steps], (-1, 2)).T

@@ -82,7 +82,7 @@ class Score:
 
 
 def cannot_run(study: Study) -> Score:
-    worst = {name: 1e9 if name == "latency" else 0.0 for name in study.objectives}
+    worst: dict[str, float] = {name: 1e9 if name == "latency" else 0.0 for name in study.objectives}
     return Score(worst, {"memory": 1e3}, [], {})
 
 
@@ -133,6 +133,7 @@ def summarise(runs: Sequence[Run], limits: list[Limit]) -> dict[str, float]:
     return figures | {
         "acceptance_rate": accepted / max(counters.draft_tokens, 1),
         "acceptance_length": 1 + accepted / max(counters.drafts, 1),
+        "drafting_share": counters.drafts / max(counters.request_steps, 1),
         "batch": counters.request_steps / max(counters.steps, 1),
         "cache_hit_rate": counters.cached_tokens / max(counters.prompt_tokens, 1),
         "preemptions": counters.preemptions,

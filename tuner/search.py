@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from itertools import product
+from typing import Any
 
 import optuna
 from optuna.exceptions import StorageInternalError
@@ -29,7 +30,9 @@ class Search:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self.space, self.predictor, self._folder = space, predictor, folder
         study = predictor.study
-        directions = ["minimize" if goal == "latency" else "maximize" for goal in study.objectives]
+        directions: Any = [
+            "minimize" if goal == "latency" else "maximize" for goal in study.objectives
+        ]
         with self._storing():
             self._create_database()
             self._stored = optuna.create_study(
@@ -126,6 +129,6 @@ class Search:
         except (StorageInternalError, DBAPIError) as error:
             cause = getattr(error.__cause__, "orig", None) or getattr(error, "orig", error)
             raise UserError(
-                f"Cannot write {self._folder.database}: {cause}. Finished trials are kept; put that "
-                "right and run the same command."
+                f"Cannot write {self._folder.database}: {cause}. Finished trials are kept; fix that "
+                "and run the same command."
             ) from error

@@ -10,6 +10,7 @@ from tuner.space import Choices, Space
 _WORTH_A_CHANGE = 0.005
 # Another draft is measured ahead of a second k for the leader if it is predicted this close.
 _WITHIN_REACH = 0.9
+_LEAST_DRAFTING = 0.05  # of a load's request-steps
 
 
 class Shortlist:
@@ -25,22 +26,40 @@ class Shortlist:
         score = self.score(choices)
         return -score.violation, score.merit(objective or self._objectives[0])
 
+    def in_earnest(self, choices: Choices) -> bool:
+        """False for a config that loads a draft and then does not use it at the study's loads.
+        Where speculation loses, such a config is its best showing, and measures only a tie."""
+        config, loads = self._space.config(choices), self._predictor.study.workload.loads
+        if config.draft == "none":
+            return True
+        figures = self.score(choices).loads
+        return any(
+            config.k_at(load.value if load.kind == "concurrency" else 1)
+            and figures.get(str(load), {}).get("drafting_share", 0) > _LEAST_DRAFTING
+            for load in loads
+        )
+
     def finalists(self, tried: list[Choices], count: int) -> list[Choices]:
         """The tuned baseline, then `count` speculative configs that differ in draft or k, then the
         best for each further objective."""
-        ranked = sorted(tried, key=self.rank, reverse=True)
+        ranked = sorted(
+            tried, key=lambda each: (self.in_earnest(each), self.rank(each)), reverse=True
+        )
         leaders: dict[str, Choices] = {}
         for choices in (*ranked, self._space.complete({"draft": "none"})):
             leaders.setdefault(choices["draft"], choices)
         baseline = self.polish(leaders.pop("none"), fixed=("draft",))
         drafts = [self.polish(choices, fixed=("draft",)) for choices in leaders.values()]
-        drafts.sort(key=self.rank, reverse=True)
+        drafts.sort(key=lambda each: (self.in_earnest(each), self.rank(each)), reverse=True)
         chosen = [baseline]
         if drafts:
             best = drafts[0]
             reach = self.rank(best)[0], self.rank(best)[1] * _WITHIN_REACH
-            other_ks = sorted(self._sweep(best, "k"), key=self.rank, reverse=True)
+            other_ks = sorted(
+                filter(self.in_earnest, self._sweep(best, "k")), key=self.rank, reverse=True
+            )
             near = [choices for choices in drafts if self.rank(choices) >= reach]
+            near = [best, *filter(self.in_earnest, near)]
             chosen += self._distinct([*near, *other_ks, *drafts])[:count]
         for objective in self._objectives[1:]:
             leader = max(tried, key=lambda choices: self.rank(choices, objective))
@@ -54,9 +73,8 @@ class Shortlist:
         for _ in range(3):
             before = choices
             for name in [name for name in self._space.values if name not in fixed]:
-                choices = max(
-                    [choices, *self._sweep(choices, name)], key=lambda c: self.rank(c, objective)
-                )
+                others = filter(self.in_earnest, self._sweep(choices, name))
+                choices = max([choices, *others], key=lambda each: self.rank(each, objective))
             if choices == before:
                 break
         violation, merit = self.rank(choices, objective)

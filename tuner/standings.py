@@ -1,5 +1,6 @@
 """The finalists' measurements so far, and what they show."""
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from tuner.spec import Study
 # Looking after every round gives chance many tries, so stopping asks for more than reporting does.
 _STOPPING_CONFIDENCE = 0.99
 _ROUNDS_TO_STOP = 6
+_NEGLIGIBLE = 0.01  # a smaller difference is a tie, however sure
 
 
 @dataclass
@@ -108,7 +110,7 @@ def judge(study: Study, arms: list[Arm]) -> Standing:
     verdict: Verdict
     if len(feasible) == 2:
         faster = (ratio.value or 0) > 1
-        decided = statistics.separated(ratio)
+        decided = statistics.separated(ratio) and abs(math.log(ratio.value or 1)) > _NEGLIGIBLE
         verdict = "tie" if not decided else "speculate" if faster else "no_speculation"
         best = feasible[faster and (decided or rounds < statistics.MIN_ROUNDS)]
     else:
@@ -126,7 +128,7 @@ def judge(study: Study, arms: list[Arm]) -> Standing:
         and not any(scores[i].unproven for i in leaders)
         and (len(feasible) < 2 or statistics.separated(strict) or _within_tie(strict))
         and all(
-            statistics.separated(x) or abs(np.log(x.value or 1)) < statistics.TIE for x in apart
+            statistics.separated(x) or abs(math.log(x.value or 1)) < statistics.TIE for x in apart
         )
     )
     contender, baseline = (able[statistics.pick(table, g)] if g else None for g in (drafted, plain))

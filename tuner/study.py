@@ -179,7 +179,8 @@ class StudyRun:
             failed = [arm.choices for arm in arms if arm.failure]
             known = [shortlist.rank(arm.choices) for arm in arms if not arm.failure]
             tried = [c for c in search.tried.values() if (c["draft"] == "none") == plain]
-            if best := max((c for c in tried if c not in failed), key=shortlist.rank, default=None):
+            fresh = [c for c in tried if c not in failed and shortlist.in_earnest(c)]
+            if best := max(fresh, key=shortlist.rank, default=None):
                 violation, merit = shortlist.rank(best)
                 margin = violation * _RANKING_CHANGED, merit / _RANKING_CHANGED
                 if shortlist.score(best).loads and all(margin > rank for rank in known):

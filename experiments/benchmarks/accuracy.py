@@ -36,7 +36,10 @@ from tuner.workload.traffic import Window
 
 DRAFTS = Study(target=BUILT_IN_TARGET).drafts
 GRID: dict[str, list] = {"draft": DRAFTS, "k": [1, 2, 3, 5], "prefill_chunk": [32, 512]}
-LOADS = {"light": {"concurrency": 1, "requests": 3}, "heavy": {"concurrency": 8, "requests": 8}}
+LOADS: dict[str, dict] = {
+    "light": {"concurrency": 1, "requests": 3},
+    "heavy": {"concurrency": 8, "requests": 8},
+}
 MAX_TOKENS, SHORTEST_PROMPTS, RECORDED = 24, 32, 8
 ROUNDS, RIVAL_TRIALS, REMEASURED, REPEATS = 3, 60, 2, 2
 

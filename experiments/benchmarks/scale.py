@@ -16,7 +16,7 @@ from tuner.report.findings import Findings
 from tuner.workload.prompts import PACKAGED
 
 
-def replay_rates(folder: Path) -> dict[str, float]:
+def replay_rates(folder: Path) -> dict[str, int]:
     findings, rates = Findings.of(folder), {}
     predictor, lead = findings.predictor, findings.lead
     assert predictor and lead, "run a study in that folder first"

@@ -96,7 +96,8 @@ async def _soak(
     server: Server, path: Path, configs: list[str], wanted: dict[int, str], total: int
 ) -> dict:
     outcomes: Counter[str] = Counter()
-    indices, memory = iter(range(total)), []
+    indices = iter(range(total))
+    memory: list[int] = []
 
     async def connection() -> None:
         async with httpx.AsyncClient(base_url=server.url, timeout=120, verify=False) as client:

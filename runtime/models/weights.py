@@ -1,6 +1,7 @@
 """Where a model's tensors come from."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -15,7 +16,7 @@ WeightSource = Callable[[Checkpoint, torch.device], Reader]
 
 
 def stored_weights(checkpoint: Checkpoint, device: torch.device) -> Reader:
-    file_of = {}
+    file_of: dict[str, Path] = {}
     for path in checkpoint.weight_files:
         try:
             with safe_open(path, "pt") as file:

@@ -44,7 +44,7 @@ def test_a_config_as_people_save_it_is_the_clean_one(content, tmp_path):
         ("target: m\nmemory: 1,500 MB", "`memory`: write an amount"),
         ("target: m\ndraft_kv_share: 10", "such as 0.1 or 10%"),
         ("target: m\nformat_version: 2", "newer"),
-        ("target: m\nverification: synthetic", "needs a rate"),
+        ("target: m\ndraft: d\nverification: synthetic", "needs a rate"),
         ("target:m", "space after each colon"),
         ("target: " + "[" * 5000, "nested too deeply"),
         ("target: m\n" + "#" * 300_000, "over the limit"),

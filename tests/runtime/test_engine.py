@@ -8,7 +8,7 @@ from runtime import Engine, SamplingParams, UserError
 from runtime.errors import BudgetError, RequestError
 from tests.helpers import GREEDY, counted, mixed_params, outputs, prompts
 
-TIGHT = {"memory": "400KiB", "verify_chunk": 8}  # about a dozen blocks
+TIGHT = {"memory": "480KiB", "verify_chunk": 8}  # about a dozen blocks
 
 
 @pytest.fixture

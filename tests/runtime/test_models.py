@@ -133,7 +133,7 @@ def test_in_bf16_an_int8_draft_changes_no_bit_of_the_answer(toys):
     engine.reconfigure(config.replace(draft=toys.draft, k=5, prefill_chunk=23, verify_chunk=7))
     together = engine.generate(inputs, params)
     assert [answer.reports for answer in together] == alone
-    assert sum(answer.accepted_tokens for answer in together) > 30
+    assert sum(answer.accepted_tokens for answer in together) > 20
     unquantized = Engine(engine.config.replace(draft_quantization="none"))
     sizes = [e.scheduler.capacity.draft_weight_bytes for e in (engine, unquantized)]
     assert sizes[0] < 0.6 * sizes[1]

@@ -63,10 +63,10 @@ def accept_the_first(keeps, k):
     return leading_run(keeps | (torch.arange(keeps.shape[1], device=k.device) == 0), k)
 
 
-leading_run, block_test = methods.leading_run, methods.block_test
+leading_run, ratio_test = methods.leading_run, methods.ratio_test
 BIASES = {
     "coupled accepts too much": ("coupled", methods, "leading_run", accept_the_first),
-    "ratio reuses the draft's noise": ("ratio", draft_model, "fork", lambda seeds, *_: seeds),
+    "ratio is lenient": ("ratio", methods, "ratio_test", lambda r, u, k: ratio_test(r + 0.4, u, k)),
     "block reuses the draft's noise": ("block", draft_model, "fork", lambda seeds, *_: seeds),
     "block forgets its weights": ("block", methods, "block_log_weights", torch.zeros_like),
 }
@@ -82,8 +82,8 @@ def test_the_same_test_fails_a_biased_method(bias, toys, engine_with, exact, mon
 def test_block_verification_accepts_more_than_ratio_and_ratio_than_coupled(toys, engine_with):
     rates = []
     for method in ("coupled", "ratio", "block"):
-        engine = engine_with(draft=toys.draft, k=6, verification=method)
-        params = mixed_params(100, temperature=2, top_k=0, top_p=1, max_tokens=60)
+        engine = engine_with(draft=toys.useless, k=6, verification=method)
+        params = [FEW.replace(seed=seed, max_tokens=60) for seed in range(100)]
         _, counters = counted(engine, prompts(100, longest=3), params)
         rates.append(counters.accepted_tokens / counters.draft_tokens)
     assert rates == sorted(rates)
@@ -151,6 +151,7 @@ def test_greedy_requests_are_exact_beside_sampled_ones(method, toys, engine_with
     engine = engine_with(draft=toys.draft, verification=method)
     got = outputs(engine, inputs, params)
     assert got[::4] == wanted[::4]
+    engine.forget_prefixes()
     assert got == outputs(engine, inputs, params)  # a seed still repeats
 
 

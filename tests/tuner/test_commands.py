@@ -90,7 +90,7 @@ def test_a_study_ends_with_a_measured_winner_that_serves(study_file, tmp_path, c
 
 def test_kill_resume_ctrl_c_and_a_second_run(study_file, tmp_path, tuner):
     out, port = tmp_path / "out", free_port()
-    path = study_file(search={"trials": 120, "rounds": 1000}, slo={"e2e_p99.99": "1h"})
+    path = study_file(search={"trials": 120, "rounds": 1000}, slo={"e2e_p99": "1h"})
     folder, first = StudyFolder(out), tuner("run", path, "--out", out)
     eventually(lambda: (s := status(out)) and s.study and len(read_trials(folder, s.study)) > 10)
     first.kill()
@@ -115,7 +115,7 @@ def test_kill_resume_ctrl_c_and_a_second_run(study_file, tmp_path, tuner):
     assert (second.returncode, "Recording" in said, stamps(out)) == (130, False, records)
     assert read_trials(folder, name)[: len(trials)] == trials
     result = folder.result()
-    assert (result.verdict, result.winner.unproven) == ("unconfirmed", ["e2e_p99.99"])
+    assert (result.verdict, result.winner.unproven) == ("unconfirmed", ["e2e_p99"])
     assert result.winner.measured > 0
 
 

@@ -58,6 +58,13 @@ def test_light_and_heavy_load_together_call_for_a_schedule(tmp_path):
     assert config.k_at(16) == 0
 
 
+def test_where_speculation_loses_its_finalist_still_drafts(tmp_path):
+    predictor = world(match=0.3, workload={"concurrency": 16})
+    search, shortlist, (baseline, best, *_) = searched(tmp_path, predictor, batch=16)
+    assert search.space.config(best).k_at(16) == 1
+    assert shortlist.rank(best) < shortlist.rank(baseline)
+
+
 def test_the_slo_is_a_constraint_and_the_baseline_is_tuned_to_meet_it(tmp_path):
     """A whole prompt in one step stalls the other requests' tokens, past the limit."""
     study = {"workload": {"rate": 0.07}, "slo": {"tpot_p95": "200ms"}, "search": {"draft": "none"}}

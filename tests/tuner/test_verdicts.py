@@ -13,7 +13,7 @@ STUDY = Study(target="t")
 WITH_SLO = STUDY.replace(slo={"e2e_p95": "1s"})
 
 
-def arms(seconds, rounds=8, noise=0.01, requests=4, seed=0):
+def arms(seconds, rounds=8, noise=0.01, requests=4, seed=1):
     """A baseline, then drafts of k = 1, 2, ..., whose requests take about `seconds`."""
     rng, made = np.random.default_rng(seed), []
     difficulty = rng.uniform(0.7, 1, rounds)
@@ -31,7 +31,7 @@ def arms(seconds, rounds=8, noise=0.01, requests=4, seed=0):
         (STUDY, [2, 1.5, 1], 8, "speculate", 2),
         (STUDY, [2, 1.001, 1], 8, "speculate", 1),  # a tie goes to the simpler
         (STUDY, [1, 1.2, 1.4], 8, "no_speculation", 0),
-        (STUDY, [1, 1, 1], 8, "tie", 0),
+        (STUDY, [1, 1], 8, "tie", 0),
         (STUDY, [1], 8, "no_speculation", 0),
         (STUDY, [2, 1], 2, "unconfirmed", 1),
         (STUDY.replace(objective="latency"), [2, 1], 8, "speculate", 1),

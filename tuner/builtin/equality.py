@@ -1,7 +1,6 @@
 """Whether speculation changed an answer, and if so whether rounding explains it."""
 
 from collections.abc import Sequence
-from os.path import commonprefix
 
 import torch
 
@@ -11,6 +10,7 @@ from runtime.kernels.noise import gumbel
 from runtime.params import SamplingParams
 from runtime.request import Request
 from tuner.result import Difference
+from tuner.workload.corpus import common_length
 
 _ROUNDING_STEPS = 3
 _FP32_ROUNDING = 2e-5  # what a deep model's sums lose, relative to its largest logit
@@ -26,7 +26,7 @@ def compare(
     """The first difference, with the target's margin there. Later tokens follow from it."""
     if plain == speculated:
         return None
-    position = len(commonprefix([plain, speculated]))
+    position = common_length(plain, speculated)
     if position == min(len(plain), len(speculated)):  # one just ended, which no rounding explains
         return Difference(position=position, margin=None, tolerance=0, fault=True)
     request = engine.prepare(prompt, params).request

@@ -22,7 +22,7 @@ from tuner.replay.costs import DRAFT, HOST, SCORE, VERIFY, Timing, describe
 from tuner.replay.record import Answer, Guesses
 from tuner.result import Difference
 from tuner.runs import Run, drive
-from tuner.workload.corpus import Prompt
+from tuner.workload.corpus import Prompt, shared_start
 from tuner.workload.traffic import Job, Window
 
 
@@ -86,7 +86,7 @@ class Testbed:
 
     def answer(self, prompts: list[Prompt], tail: int) -> list[Answer]:
         self.engine.reconfigure(self._roomy)
-        self._warm_up(Window([], 1, prompts[0].tokens[: min(p.shared for p in prompts)]))
+        self._warm_up(Window([], 1, shared_start(prompts)))
         with self._timing_steps():
             return recording.record_answers(self.engine, prompts, tail)
 

@@ -69,5 +69,5 @@ def _next_step(result: Result, folder: StudyFolder) -> str:
     if result.verdict == "unconfirmed":
         return "Next: run the same command again; it goes on from here."
     if result.verdict == "infeasible":
-        return f"Next: loosen the SLO or lower the load; see `tuner dashboard {shlex.quote(str(folder.path))}`"
+        return f"Next, to try other limits: tuner dashboard {shlex.quote(str(folder.path))}"
     return f"Next: tuner serve {shlex.quote(str(folder.tuned))}"

@@ -79,7 +79,7 @@ def _lines(mode: str, equality: Equality) -> list[str]:
     for difference in equality.differences:
         margin = "one answer just ends"
         if difference.margin is not None:
-            margin = f"the target's margin is {difference.margin:.3g}, rounding {difference.tolerance:.3g}"
+            margin = f"margin {difference.margin:.3g}, where rounding is {difference.tolerance:.3g}"
         kind = "FAULT" if difference.fault else "Near-tie"
         lines.append(f"  {kind} at token {difference.position}: {margin}.")
     return lines

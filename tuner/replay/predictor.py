@@ -41,7 +41,7 @@ class Predictor:
     def predict_rounds(self, config: EngineConfig, sizes: Sequence[int] | None) -> Score:
         """With `sizes`, for windows as short as those that each load is measured on."""
         loads = self.study.workload.loads
-        windows = map(self.windows, loads, sizes or [None] * len(loads))
+        windows = map(self.windows, loads, sizes) if sizes else map(self.windows, loads)
         try:
             runs = [[self.simulator.run(config, window) for window in each] for each in windows]
         except BudgetError:
@@ -66,7 +66,7 @@ class Predictor:
             study, prompts = self.study, self.simulator.record.prompts
             length = size or study.workload.requests or self._steady_size(load)
             wanted = max(len(prompts), *(2 * requests_to_prove(x) for x in study.limits), 1)
-            count = math.ceil(wanted / length)
+            count = math.ceil(min(wanted, _OPEN_LOOP_REQUESTS[1]) / length)
             if load.kind != "concurrency":
                 count = max(count, min(_TRACE_WINDOWS, _OPEN_LOOP_REQUESTS[0] // length))
             if load.kind == "trace":

@@ -1,4 +1,4 @@
-"""How charts look. Whatever is predicted is hollow, hatched or dashed; what is measured is solid."""
+"""How charts look. Predictions are hollow, hatched or dashed; measurements are solid."""
 
 from collections.abc import Iterable
 from html import escape

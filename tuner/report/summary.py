@@ -64,7 +64,6 @@ def _knob_text(effect: KnobEffect, value: object) -> str:
         "default": f"the default is as good as any; {spread}",
         "never bound": "never bound in this study, so it keeps its default",
         "pinned": "pinned by the study",
-        "unused": "has no effect with this draft",
     }[effect.status]
     return f"{effect.knob}: {value} ({reason})"
 
@@ -72,7 +71,12 @@ def _knob_text(effect: KnobEffect, value: object) -> str:
 def knob_lines(result: Result) -> list[str]:
     if not result.knobs:
         return [f"{knob}: {result.best[knob]}" for knob in KNOBS]
-    return [_knob_text(effect, result.best[effect.knob]) for effect in result.knobs]
+    draft, *effects = result.knobs
+    used = [effect for effect in effects if effect.status != "unused"]
+    return [
+        f"draft: {result.best[draft.knob]}",
+        *(_knob_text(e, result.best[e.knob]) for e in used),
+    ]
 
 
 def finalist_line(finalist: Finalist, result: Result) -> str:

@@ -1,8 +1,8 @@
 """Sampled prompts as the target reads them: some to record, and others to confirm on."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
 from runtime.errors import UserError
@@ -33,6 +33,17 @@ class Corpus:
     notes: list[str] = field(default_factory=list)
 
 
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    differing = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))
+
+
+def shared_start(prompts: list[Prompt]) -> list[int]:
+    """What every prompt starts with."""
+    starts = [prompt.tokens[: prompt.shared] for prompt in prompts]
+    return min(starts)[: common_length(min(starts), max(starts))]
+
+
 def build_corpus(
     sample: Sample, workload: Workload, tokenizer: "Tokenizer", context: int, seed: int
 ) -> Corpus:
@@ -51,7 +62,7 @@ def build_corpus(
             "`max_tokens`. Lower `max_tokens`, or raise `memory` or `max_context`."
         )
     for first, second in pairwise(sorted(prompts, key=lambda prompt: prompt.tokens)):
-        common = len(commonprefix([first.tokens, second.tokens]))
+        common = common_length(first.tokens, second.tokens)
         first.shared, second.shared = max(first.shared, common), common
     recorded = prompts[: min(workload.record, (len(prompts) + 1) // 2)]
     seen = {tuple(prompt.tokens) for prompt in recorded}
@@ -76,7 +87,7 @@ def _encode(item: Item, chat: bool, tokenizer: "Tokenizer") -> tuple[list[int], 
     if isinstance(content, str):
         if item.raw or not (chat and tokenizer.chats):
             tokens = tokenizer.encode(content)
-            return tokens, len(commonprefix([tokens, tokenizer.encode("")]))
+            return tokens, common_length(tokens, tokenizer.encode(""))
         content = [{"role": "user", "content": content}]
     if isinstance(content[0], int):
         if not 0 <= min(content) <= max(content) < tokenizer.backend.get_vocab_size():
@@ -84,4 +95,4 @@ def _encode(item: Item, chat: bool, tokenizer: "Tokenizer") -> tuple[list[int], 
         return content, 0
     tokens = tokenizer.encode_chat(content)
     blank = tokenizer.encode_chat([*content[:-1], {**content[-1], "content": ""}])
-    return tokens, len(commonprefix([tokens, blank]))
+    return tokens, common_length(tokens, blank)

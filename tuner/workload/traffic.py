@@ -3,7 +3,6 @@
 import random
 from collections import Counter
 from dataclasses import dataclass
-from os.path import commonprefix
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ from runtime.config import BLOCK_TOKENS
 from runtime.errors import UserError
 from runtime.params import SamplingParams
 from tuner.spec import Load, Workload
-from tuner.workload.corpus import Prompt
+from tuner.workload.corpus import Prompt, shared_start
 from tuner.workload.traces import HASH_BLOCK_TOKENS, Trace, read_trace
 
 _NEAREST = 4  # a trace's request takes the least used of this many prompts of about its length
@@ -91,13 +90,13 @@ def make_window(
 ) -> Window:
     """Window number `index` of `size` requests. Successive windows take successive prompts."""
     rng = np.random.default_rng([seed, index])
-    warm = commonprefix([prompt.tokens[: prompt.shared] for prompt in prompts])
+    warm = shared_start(prompts)
     if load.kind == "trace":
         trace = read_trace(load.value)
-        return Window(_trace_jobs(trace, workload, prompts, context, size, rng), None, list(warm))
+        return Window(_trace_jobs(trace, workload, prompts, context, size, rng), None, warm)
     arrivals = np.zeros(size)
     if load.kind == "rate" and size > 1:
-        # Gamma gaps, as vLLM's benchmark draws them, scaled so that the window has the exact rate.
+        # Gamma gaps, as vLLM's benchmark draws them, scaled to give the window the exact rate.
         gaps = rng.gamma(workload.burstiness, size=size) + 1e-12
         arrivals[1:] = gaps[:-1].cumsum() / gaps.sum() * size / load.value
     jobs = []
@@ -106,7 +105,7 @@ def make_window(
         prompt = prompts[source]
         private_from = prompt.shared if count >= len(prompts) else None
         jobs.append(Job(source, prompt.tokens, prompt.params, arrival, private_from))
-    return Window(jobs, load.value if load.kind == "concurrency" else None, list(warm))
+    return Window(jobs, load.value if load.kind == "concurrency" else None, warm)
 
 
 def _scaled_lengths(trace: Trace, workload: Workload) -> tuple[np.ndarray, np.ndarray]:

@@ -17,7 +17,7 @@ _PREFETCH_BYTES = 4096
 _CACHE_LINE = 64
 
 _tile = tile_product(PANEL_ROWS, PANEL_COLUMNS)
-# A row or two leave too few sums in flight to hide an addition's latency, so they take panels in twos.
+# A row or two leave too few sums in flight to hide an addition's latency, so they take two panels.
 _FEW_ROWS = 2
 _twin_tile = tile_product(_FEW_ROWS, PANEL_COLUMNS, panels=2)
 

@@ -72,7 +72,6 @@ class TritonKernels(ReferenceKernels):
             *(entries, *batch.tables.stride(), splits, math.log2(math.e) / math.sqrt(size)),
             *(cache.stride(0), kv_heads, group, size, size_block, BLOCK_TOKENS, lanes),
             64 if cache.itemsize * size_block <= 256 else 32,
-            num_stages=2,
         )
         if splits > 1:
             arguments = out, parts, log_sums, splits, size, size_block, _MAX_SPLITS

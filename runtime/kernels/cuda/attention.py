@@ -61,8 +61,10 @@ def attend(  # type: ignore[no-untyped-def]
     top = tl.full([LANES], -1e30, tl.float32)
     total = tl.zeros([LANES], tl.float32)
     mixed = tl.zeros([LANES, SIZE_BLOCK], tl.float32)
-    for low in range(split * span, tl.minimum(keys, (split + 1) * span), KEYS):
+    low, high = split * span, tl.minimum(keys, (split + 1) * span)
+    while low < high:  # Triton 3.6's interpreter cannot take a `range` of tensors under numpy 2.4
         key = low + tl.arange(0, KEYS)
+        low += KEYS
         block = tl.load(tables + entry * table_stride + key // PAGE * table_step, key < keys, 0)
         at = block.to(tl.int64) * BLOCK_STRIDE + (kv_head * PAGE + key % PAGE) * SIZE
         pages = cache + at[:, None] + dimension[None, :]
