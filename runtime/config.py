@@ -14,12 +14,14 @@ FORMAT_VERSION = 1
 BLOCK_TOKENS = 16
 MAX_K = 32
 KNOBS = ("draft", "k", "prefill_chunk", "verify_chunk", "draft_kv_share")
-LOOKUPS = ("ngram",)
+LEVERS = ("verification", "tree_depth", "copy_from")
+LOOKUPS = ("ngram", "suffix")
+LONGEST_AUTO_K = 8
 
 _DTYPE_SPELLINGS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
 _K_FORMS = (
-    f"use a whole number from 0 to {MAX_K}, or a schedule from the smallest batch size to its k, "
-    "such as {1: 5, 8: 2, 32: 0}"
+    f"use a whole number from 0 to {MAX_K}, `auto`, or a schedule from the smallest batch size "
+    "to its k, such as {1: 5, 8: 2, 32: 0}"
 )
 
 
@@ -31,8 +33,10 @@ def _whole(value: Any) -> int:
     return int(float(value))
 
 
-def _parse_k(value: Any) -> int | dict[int, int]:
-    """One number, or a schedule in order with no step that repeats the one before."""
+def _parse_k(value: Any) -> int | dict[int, int] | str:
+    """A schedule comes back in order, with no step that repeats the one before."""
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return "auto"
     given = value if isinstance(value, dict) else {1: value}
     steps = sorted((_whole(batch), _whole(k)) for batch, k in given.items())
     batches = [batch for batch, _ in steps]
@@ -72,8 +76,10 @@ def _check_version(value: Any) -> Any:
 
 ModelName = Annotated[str, Field(min_length=1, max_length=4096)]
 DraftName = Annotated[ModelName, BeforeValidator(_parse_draft)]
-DraftLength = Annotated[int | dict[int, int], BeforeValidator(_parse_k)]
+DraftLength = Annotated[int | dict[int, int] | Literal["auto"], BeforeValidator(_parse_k)]
 Share = Annotated[float | Literal["even"], BeforeValidator(_parse_share)]
+TreeDepth = Annotated[int, Field(ge=0, le=MAX_K)]
+MatchLength = Annotated[int, Field(ge=0, le=1024)]
 Chunk = Annotated[int, Field(ge=1, le=65536)]
 Method = Annotated[Literal["coupled", "ratio", "block", "synthetic"], Lowered]
 FormatVersion = Annotated[Literal[1], BeforeValidator(_check_version)]
@@ -115,7 +121,16 @@ class EngineConfig(Deployment):
     verify_chunk: Chunk = 256
     draft_kv_share: Share = "even"
     verification: Method = "coupled"
+    tree_depth: TreeDepth = 0
+    copy_from: MatchLength = 0
     synthetic_acceptance: tuple[Annotated[float, Field(ge=0, le=1)], ...] = ()
+
+    @model_validator(mode="after")
+    def _check_tree(self) -> Self:
+        # Choosing tokens by their own probability would bias the other methods.
+        if self.tree_depth and (self.verification != "coupled" or self.k == "auto"):
+            raise ValueError("`tree_depth` needs `verification: coupled` and a k other than `auto`")
+        return self
 
     @model_validator(mode="after")
     def _check_synthetic(self) -> Self:
@@ -146,10 +161,12 @@ class EngineConfig(Deployment):
 
     @property
     def schedule(self) -> dict[int, int]:
-        """The k in force from each batch size upwards."""
+        """The most draft tokens from each batch size upwards."""
         if self.draft == "none":
             return {1: 0}
-        return self.k if isinstance(self.k, dict) else {1: self.k}
+        if isinstance(self.k, dict):
+            return self.k
+        return {1: LONGEST_AUTO_K if self.k == "auto" else self.k}
 
     @property
     def max_k(self) -> int:

@@ -12,6 +12,7 @@ from runtime.completion import Completion, Reader
 from runtime.config import Deployment, EngineConfig, is_model
 from runtime.errors import BudgetError, RequestError, UserError
 from runtime.execution.memory import allocate, default_memory
+from runtime.execution.pacing import time_passes
 from runtime.execution.runner import Runner
 from runtime.execution.streams import CudaStream, Stream
 from runtime.metrics import Metrics
@@ -19,6 +20,7 @@ from runtime.models.library import ModelLibrary
 from runtime.models.tokenizer import Messages
 from runtime.models.transformer import Transformer
 from runtime.params import SamplingParams
+from runtime.proposers.adaptive import PassCosts
 from runtime.request import Request
 from runtime.scheduler import Scheduler
 from runtime.text import TextStream
@@ -51,6 +53,7 @@ class Engine:
         self.library = library or ModelLibrary(config)
         self.tokenizer, device = self.library.tokenizer, self.library.device
         self.stream = stream or (CudaStream if device.type == "cuda" else Stream)(device)
+        self._timed: dict[str, PassCosts] = {}
         draft, target = self.load_draft(config), self.library.target
         with _within_device():
             self._default_memory = config.memory or default_memory(config, target, draft)
@@ -58,7 +61,8 @@ class Engine:
             capacity = divide(self.config, target.footprint, draft.footprint if draft else None)
             self.arena = allocate(capacity.kv_bytes, device)
             runner = Runner(self.config, capacity, target, draft, self.arena, self.stream)
-        self.scheduler = Scheduler(self.config, capacity, time, runner, self.stream.overlaps)
+        costs = self._pass_costs(self.config, draft)
+        self.scheduler = Scheduler(self.config, capacity, time, runner, self.stream.overlaps, costs)
         self.metrics = Metrics(self.scheduler, config.target)
 
     def generate(
@@ -118,17 +122,14 @@ class Engine:
         except Exception:
             for request in list(self.scheduler.running):
                 self.scheduler.abort(request, "error")
-            self.forget_prefixes()
+            self.scheduler.target_pool.forget()
+            self.scheduler.draft_pool.forget()
             raise
 
     def abort_all(self) -> None:
         for request in (*self.scheduler.waiting, *self.scheduler.running):
             self.scheduler.abort(request)
         self.scheduler.drain()
-
-    def forget_prefixes(self) -> None:
-        self.scheduler.target_pool.forget()
-        self.scheduler.draft_pool.forget()
 
     def reconfigure(self, config: EngineConfig) -> None:
         """Apply `config` between steps, reloading no weights. If it raises, the old one stands.
@@ -160,11 +161,18 @@ class Engine:
     def load_draft(self, config: EngineConfig) -> Transformer | None:
         return self.library.load(config.draft) if is_model(config.draft) else None
 
+    def _pass_costs(self, config: EngineConfig, draft: Transformer | None) -> PassCosts | None:
+        if config.k == "auto" and config.draft not in self._timed:
+            stream = type(self.stream)(self.library.device)
+            self._timed[config.draft] = time_passes(config, self.library.target, draft, stream)
+        return self._timed.get(config.draft)
+
     def _apply(self, config: EngineConfig, capacity: Capacity, draft: Transformer | None) -> None:
         same = all(getattr(config, key) == getattr(self.config, key) for key in _KEEPS_KV)
         keep_kv = same and capacity == self.scheduler.capacity and len(self.arena) > 0
         self.stream.forget()
         with _within_device():
+            self.scheduler.pass_costs = self._pass_costs(config, draft)
             if capacity.kv_bytes != len(self.arena):
                 # The old arena goes first: a card has no room for both.
                 self.scheduler.detach()

@@ -66,6 +66,15 @@ class SamplingParams(Settings):
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
     @property
+    def per_request(self) -> bool:
+        """Whether its rows need work of their own, beyond what the whole batch gets."""
+        return self.adjusts or self.reports
+
+    @property
+    def adjusts(self) -> bool:
+        return bool(self.logit_bias or self.min_tokens) or self.penalizes
+
+    @property
     def reports(self) -> bool:
         return self.logprobs is not None or self.sampling_mask
 

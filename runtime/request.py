@@ -50,6 +50,8 @@ class Request:
     drafts: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    recent_hits: float = 0  # its fading record with the draft model, for `k: auto`
+    recent_tries: float = 0
 
     _digests: list[bytes] = field(default_factory=list)
 

@@ -10,6 +10,7 @@ from runtime.blocks import BlockPool
 from runtime.budget import Capacity
 from runtime.config import BLOCK_TOKENS, EngineConfig
 from runtime.counters import Counters
+from runtime.proposers.adaptive import PassCosts
 from runtime.proposers.planner import DraftPlanner
 from runtime.request import FinishReason, Request
 from runtime.step import BROKEN, DRAFT_REREAD, Clock, Executor, Outcome, Work
@@ -23,9 +24,11 @@ class Scheduler:
         clock: Clock,
         executor: Executor,
         overlap: bool = False,
+        pass_costs: PassCosts | None = None,
     ) -> None:
-        """With `overlap`, each step is launched before the previous one's result is read."""
-        self.clock = clock
+        """With `overlap`, each step is launched before the previous one's result is read. Only
+        `k: auto` needs `pass_costs`."""
+        self.clock, self.pass_costs = clock, pass_costs
         self.counters = Counters()
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # oldest first
@@ -46,7 +49,7 @@ class Scheduler:
             self.target_pool = BlockPool(capacity.target_blocks)
             self.draft_pool = BlockPool(capacity.draft_blocks)
             self._seats = list(reversed(range(config.max_batch)))
-        self.capacity, self.executor = capacity, executor
+        self.config, self.capacity, self.executor = config, capacity, executor
         self._chunk = config.prefill_chunk
         self._max_running = min(config.max_batch, self._chunk)  # every decode is sure of its row
         while len(self.running) > self._max_running:
@@ -54,6 +57,13 @@ class Scheduler:
         self._planner = DraftPlanner(config, self) if config.max_k else None
         # A lookup needs the last token, so it cannot run ahead of the device.
         self._overlap = self._may_overlap and not (self._planner and self._planner.looks_up)
+
+    def forget(self) -> None:
+        """Drop what earlier requests left behind: cached prefixes, and their acceptance."""
+        self.drain()
+        self.target_pool.forget()
+        self.draft_pool.forget()
+        self.configure(self.config, self.capacity, self.executor, keep_kv=True)
 
     def detach(self) -> None:
         """Let go of the executor, and so of its memory, until the next `configure`."""
@@ -198,6 +208,8 @@ class Scheduler:
         request.target.computed -= rejected
         if work.draft_rows and request.draft.room:
             request.draft.computed -= rejected
+        if self._planner and self._planner.adaptive:
+            self._planner.adaptive.observe(work, accepted)
         request.drafts += 1
         request.draft_tokens += work.k
         request.accepted_tokens += accepted

@@ -28,9 +28,12 @@ class Work:
     behind: int  # tokens that the target has not read
     rows: int  # how many of those it reads now; it picks a token if that is all of them
     k: int = 0
+    depth: int = 0  # passes of the draft model: k for a chain, and perhaps fewer for a tree
     draft_behind: int = 0
     draft_rows: int = 0
     lookup: Sequence[int] = ()  # the k draft tokens, if they were looked up
+    match: int = 0  # and the length of the match that they follow
+    branches: bool = False  # whether they form a tree
 
 
 class Outcome(NamedTuple):
@@ -47,8 +50,8 @@ class Executor(Protocol):
         Work that picks no token comes last in `step`.
         """
 
-    def lookup(self, request: Request, k: int) -> Sequence[int]:
-        """Up to `k` draft tokens from the request's own text."""
+    def lookup(self, request: Request, k: int) -> tuple[int, Sequence[int]]:
+        """As `SuffixIndex.propose`, on the request's own text."""
 
 
 class Clock(Protocol):

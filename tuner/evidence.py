@@ -49,7 +49,9 @@ class Evidence:
 
     def record(self, prompts: list[Prompt]) -> Record:
         testbed, progress = self._testbed, self._progress
-        largest_k = max(max(k.values()) if isinstance(k, dict) else k for k in self._study.search.k)
+        largest_k = max(
+            testbed.base.replace(draft="ngram", k=k).max_k for k in self._study.search.k
+        )
         tail = _USUAL_TAIL if largest_k <= _USUAL_TAIL else MAX_K
         key = [(prompt.tokens, prompt.params) for prompt in prompts], tail
         tokens = sum(prompt.params.max_tokens or 0 for prompt in prompts)

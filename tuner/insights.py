@@ -1,16 +1,19 @@
 """Why the answer is what it is, and what follows from it."""
 
 from collections import defaultdict
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from runtime.config import EngineConfig
+from runtime.errors import BudgetError
+from runtime.step import Outcome, Work
 from tuner.replay.predictor import Predictor
-from tuner.replay.record import Record
 from tuner.result import Acceptance, Finalist, ParetoPoint, Result
 from tuner.shortlist import Shortlist
 from tuner.standings import Standing
+from tuner.workload.traffic import Job, Window
 
 if TYPE_CHECKING:
     from tuner.search import Search
@@ -18,29 +21,33 @@ if TYPE_CHECKING:
 _RATE_STEPS = 8
 
 
-def walk(record: Record, index: int, draft: str, method: str, k: int) -> list[tuple[int, int]]:
-    """One answer's steps at a fixed k, after its first token: tokens drafted, and accepted."""
-    runs, length = record.runs(index, draft, method), record.answers[index].length
-    cap = record.prompts[index].params.max_tokens or length
-    steps, position = [], 1
-    while position < length:
-        drafted = min(k, cap - position - 1) if runs[position] >= 0 else 0
-        steps.append((drafted, min(drafted, max(runs[position], 0))))
-        position += steps[-1][1] + 1
-    return steps
+def walk(predictor: Predictor, config: EngineConfig, index: int) -> list[tuple[int, int]]:
+    """Recorded answer `index`, replayed alone. For each step after its first token: how many
+    tokens were drafted, and how many accepted."""
+    prompt = predictor.simulator.record.prompts[index]
+    steps: list[tuple[int, int]] = []
+
+    def observe(step: list[Work], outcome: Outcome) -> None:
+        steps.extend(
+            (work.k, len(tokens) - 1) for work, tokens in zip(step, outcome.tokens, strict=False)
+        )
+
+    window = Window([Job(index, prompt.tokens, prompt.params, 0, None)], 1, [])
+    with suppress(BudgetError):
+        predictor.simulator.run(config, window, observe)
+    return steps[1:]
 
 
-def _acceptance(record: Record, draft: str, method: str, k: int) -> Acceptance:
+def _acceptance(predictor: Predictor, config: EngineConfig) -> Acceptance:
     by_category: dict[str, list[tuple[int, int]]] = defaultdict(list)
-    for index, prompt in enumerate(record.prompts):
-        by_category[prompt.category] += walk(record, index, draft, method, k)
+    for index, prompt in enumerate(predictor.simulator.record.prompts):
+        by_category[prompt.category] += walk(predictor, config, index)
     drafted, accepted = np.reshape([s for steps in by_category.values() for s in steps], (-1, 2)).T
+    positions = range(int(drafted.max(initial=0)))
     return Acceptance(
-        draft=draft,
-        k=k,
-        by_position=[
-            (accepted > i).sum() / (drafted > i).sum() for i in range(k) if (drafted > i).any()
-        ],
+        draft=config.draft,
+        k=config.max_k,
+        by_position=[(accepted > i).sum() / (drafted > i).sum() for i in positions],
         length_by_category={
             category: 1 + np.mean([count for _, count in steps])
             for category, steps in sorted(by_category.items())
@@ -50,9 +57,10 @@ def _acceptance(record: Record, draft: str, method: str, k: int) -> Acceptance:
 
 
 def acceptance_of_drafts(predictor: Predictor, lead: EngineConfig) -> list[Acceptance]:
-    """Every draft of the study, at the k and by the method of the config in the lead."""
-    record, k = predictor.simulator.record, lead.max_k or 4
-    return [_acceptance(record, draft, lead.verification, k) for draft in predictor.study.drafts]
+    """Every draft of the study as a plain chain, as deep as the config in the lead drafts."""
+    k = min(lead.max_k, lead.tree_depth or lead.max_k) or 4
+    chain = predictor.plainest.replace(k=k, verification=lead.verification)
+    return [_acceptance(predictor, chain.replace(draft=draft)) for draft in predictor.study.drafts]
 
 
 def max_rate(predictor: Predictor, config: EngineConfig) -> float:

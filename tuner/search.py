@@ -12,7 +12,7 @@ from optuna.exceptions import StorageInternalError
 from optuna.trial import TrialState
 from sqlalchemy.exc import DBAPIError
 
-from runtime.config import KNOBS
+from runtime.config import KNOBS, LEVERS
 from runtime.errors import UserError
 from tuner.replay.predictor import Predictor
 from tuner.space import Choices, Space
@@ -102,7 +102,7 @@ class Search:
         config = self.space.config(choices)
         predicted = self.predictor.predict(config)
         trial.set_constraint("violation", predicted.violation)
-        knobs = config.model_dump(mode="json", include={*KNOBS, "verification"})
+        knobs = config.model_dump(mode="json", include={*KNOBS, *LEVERS})
         trial.set_user_attr(ATTRIBUTE, {"knobs": knobs, "score": asdict(predicted)})
         finished = self._live.tell(trial, list(predicted.values.values()))
         with self._storing():
@@ -129,6 +129,6 @@ class Search:
         except (StorageInternalError, DBAPIError) as error:
             cause = getattr(error.__cause__, "orig", None) or getattr(error, "orig", error)
             raise UserError(
-                f"Cannot write {self._folder.database}: {cause}. Finished trials are kept; fix that "
-                "and run the same command."
+                f"Cannot write {self._folder.database}: {cause}. Finished trials are kept; fix "
+                "that and run the same command."
             ) from error

@@ -1,6 +1,6 @@
 """From the searched configs to the few that are worth measuring."""
 
-from runtime.config import KNOBS
+from runtime.config import KNOBS, LEVERS
 from tuner.replay.predictor import Predictor
 from tuner.result import KnobEffect
 from tuner.scoring import Score
@@ -86,7 +86,8 @@ class Shortlist:
         return choices
 
     def effects(self, choices: Choices) -> list[KnobEffect]:
-        return [self._effect(choices, knob) for knob in KNOBS]
+        levers = [name for name in LEVERS if name in choices and len(self._space.values[name]) > 1]
+        return [self._effect(choices, knob) for knob in (*KNOBS, *levers)]
 
     def _effect(self, choices: Choices, knob: str) -> KnobEffect:
         if knob not in choices:

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from runtime.config import EngineConfig, is_model
+from runtime.config import LEVERS, EngineConfig, is_model
 from tuner.spec import Study
 
 Choices = dict[str, Any]
+_DEPTHS, _MATCHES = (3, 4, 5, 6, 8), (3, 5, 8)
 NEVER = 0  # as a batch size at which k changes
 
 
@@ -26,6 +27,9 @@ class Space:
             # Greedy, the three methods are one.
             "verification": list(dict.fromkeys(search.verification))[: None if sampled else 1],
         }
+        free = len(self._k) > 1
+        self.values["tree_depth"] = list(dict.fromkeys(search.tree_depth or (0, *_DEPTHS * free)))
+        self.values["copy_from"] = list(dict.fromkeys(search.copy_from or (0, *_MATCHES * free)))
         numbers = [k for k in self._k if isinstance(k, int)]
         sizes = [
             size for size in (2, 3, *(4 << shift for shift in range(11))) if size <= largest_batch
@@ -44,7 +48,11 @@ class Space:
         if choices["draft"] != "none":
             choices["k"] = pick("k")
         if is_model(choices["draft"]):
-            choices |= {name: pick(name) for name in ("draft_kv_share", "verification")}
+            choices |= {
+                name: pick(name) for name in ("draft_kv_share", "verification", "copy_from")
+            }
+            if choices["verification"] == "coupled" and choices["k"] != "auto":
+                choices["tree_depth"] = pick("tree_depth")
         if isinstance(choices.get("k"), int) and len(self.values["off_from"]) > 1:
             choices |= {name: pick(name) for name in ("busy_from", "off_from")}
             if choices["busy_from"] != NEVER:
@@ -77,9 +85,12 @@ def _nearest(values: list[Any], wanted: Any) -> Any:
 
 
 def complexity(config: EngineConfig, weight_bytes: int) -> tuple[int, ...]:
-    """Lower is simpler to run: no draft, a lookup, a smaller draft, no schedule, a shorter k."""
+    """Lower is simpler to run: no draft, a lookup, a smaller draft, fewer levers, a shorter k."""
     kind = (config.draft != "none") + is_model(config.draft)
-    return kind, weight_bytes, len(config.schedule), config.verification != "coupled", config.max_k
+    levers = sum(
+        getattr(config, name) != EngineConfig.model_fields[name].default for name in LEVERS
+    )
+    return kind, weight_bytes, levers + len(config.schedule) + (config.k == "auto"), config.max_k
 
 
 def short_name(model: str) -> str:
@@ -89,5 +100,8 @@ def short_name(model: str) -> str:
 def label(config: EngineConfig) -> str:
     if config.draft == "none":
         return "no speculation"
-    method = "" if config.verification == "coupled" else f", {config.verification} verification"
-    return f"{short_name(config.draft)}, k = {config.k}{method}"
+    parts = [short_name(config.draft), f"k = {config.k}"]
+    parts += [f"tree of depth {config.tree_depth}"] * bool(config.tree_depth)
+    parts += [f"copying from a match of {config.copy_from}"] * bool(config.copy_from)
+    parts += [f"{config.verification} verification"] * (config.verification != "coupled")
+    return ", ".join(parts)

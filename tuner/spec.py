@@ -14,7 +14,9 @@ from runtime.config import (
     DraftLength,
     DraftName,
     EngineConfig,
+    MatchLength,
     Share,
+    TreeDepth,
     locate,
 )
 from runtime.settings import Lowered, Settings, plain_key, read_yaml
@@ -82,7 +84,12 @@ def _shares(low: float, high: float) -> list[Any]:
 
 class Search(Settings):
     draft: Annotated[tuple[DraftName, ...], Listed] = ()
-    k: Annotated[tuple[DraftLength, ...], _range_of(DraftLength, _every)] = tuple(_every(1, 8))
+    k: Annotated[tuple[DraftLength, ...], _range_of(DraftLength, _every)] = (
+        *_every(1, 8),
+        11,
+        15,
+        "auto",
+    )
     prefill_chunk: Annotated[tuple[Chunk, ...], _range_of(Chunk, _doublings)] = tuple(
         32 << shift for shift in range(8)
     )
@@ -93,6 +100,9 @@ class Search(Settings):
     verification: Annotated[
         tuple[Annotated[Literal["coupled", "ratio", "block"], Lowered], ...], Listed
     ] = ("coupled",)
+    # Left empty, these two are searched unless k is pinned.
+    tree_depth: Annotated[tuple[TreeDepth, ...], _range_of(TreeDepth, _every)] = ()
+    copy_from: Annotated[tuple[MatchLength, ...], _range_of(MatchLength, _doublings)] = ()
     schedules: bool = True
     trials: int = Field(default=320, ge=1, le=100_000)
     finalists: int = Field(default=2, ge=1, le=16)
@@ -208,6 +218,7 @@ class Study(Deployment):
         )
         return [
             "ngram",
+            "suffix",
             *(match.expand(name) for match, names in matches if match for name in names),
         ]
 

@@ -24,17 +24,18 @@ from runtime import EngineConfig
 from tuner.builtin.testbed import Testbed
 from tuner.replay.predictor import Predictor
 from tuner.report.findings import Findings
+from tuner.report.summary import config_label
 from tuner.runs import Run
 from tuner.scoring import summarise
 from tuner.search import Search
 from tuner.shortlist import Shortlist
 from tuner.space import Space
-from tuner.spec import BUILT_IN_TARGET, Study
+from tuner.spec import BUILT_IN_TARGET
 from tuner.store import StudyFolder, fingerprint, yaml_text
 from tuner.workload.prompts import sample_prompts
 from tuner.workload.traffic import Window
 
-DRAFTS = Study(target=BUILT_IN_TARGET).drafts
+DRAFTS = ["ngram", *(BUILT_IN_TARGET.replace("1.7B", size) for size in ("135M", "360M"))]
 GRID: dict[str, list] = {"draft": DRAFTS, "k": [1, 2, 3, 5], "prefill_chunk": [32, 512]}
 LOADS: dict[str, dict] = {
     "light": {"concurrency": 1, "requests": 3},
@@ -139,7 +140,7 @@ def scenario(bench: Bench, findings: Findings) -> dict[str, Any]:
     affordable = max(round(result.seconds / trial_seconds), 1)
     return {
         "verdict": result.verdict,
-        "winner": {knob: result.best[knob] for knob in GRID},
+        "winner": config_label(result.best),
         "speedup": result.speedup.model_dump(),
         "configs measured, and not calibrating": [len(runs), len(pairs)],
         "median error": {name: median(values) for name, values in errors.items()},

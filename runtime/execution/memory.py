@@ -1,19 +1,13 @@
 """The memory budget's default, and the arena that both KV pools are views of."""
 
-from dataclasses import replace
-
 import psutil
 import torch
 from torch import Tensor
 
-from runtime.budget import divide
 from runtime.config import EngineConfig
 from runtime.errors import BudgetError
-from runtime.execution.probe import Probe, probe_step
-from runtime.execution.runner import Runner
-from runtime.execution.streams import Stream
+from runtime.execution.pacing import run_largest_step
 from runtime.models.transformer import Transformer
-from runtime.params import SamplingParams
 from runtime.units import round_size
 
 CPU_MEMORY = 3 * 2**30
@@ -35,18 +29,6 @@ def default_memory(config: EngineConfig, target: Transformer, draft: Transformer
     if spare < _MIB:
         raise BudgetError("The weights leave no room on the card for KV. Lower `prefill_chunk`.")
     return (spare + (draft.footprint.weight_bytes if draft else 0)) // _MIB * _MIB
-
-
-def run_largest_step(config: EngineConfig, target: Transformer) -> None:
-    """A full `prefill_chunk`, on a pool of one block that every position shares."""
-    plain = config.replace(draft="none", memory=2**60)
-    capacity = divide(plain, target.footprint, None)
-    one_block = replace(capacity, target_blocks=1)
-    arena = allocate(target.footprint.block_bytes, target.kernels.device).zero_()
-    length = min(config.prefill_chunk, capacity.context - 1)
-    probes = [Probe(length, length)] * min(config.prefill_chunk // length, config.max_batch)
-    runner = Runner(plain, one_block, target, None, arena, Stream(target.kernels.device))
-    runner.launch(probe_step(probes, SamplingParams(), one_block))()
 
 
 def largest_step_bytes(config: EngineConfig, target: Transformer) -> int:

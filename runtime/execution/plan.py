@@ -8,19 +8,20 @@ from torch import Tensor
 from runtime.config import MAX_K
 from runtime.step import Chunk, Work, bucket, verify_chunks
 
-_FIELDS = 7
+_FIELDS = 8
 HEADER_ROWS = _FIELDS + MAX_K
 
 
 class Plan(NamedTuple):
-    """Views of the table, which has a column for each entry. The two pools' block ids alternate
+    """Views of the table, which has a column for each `Work`. The two pools' block ids alternate
     down its last rows, so that uploading only its top is enough for short sequences."""
 
     seat: Tensor
     behind: Tensor
     rows: Tensor
     k: Tensor
-    model_k: Tensor  # k where the draft model proposes, else 0
+    depth: Tensor
+    branches: Tensor
     draft_behind: Tensor
     draft_rows: Tensor
     lookup: Tensor  # [entries, MAX_K]
@@ -38,8 +39,8 @@ def write_table(step: list[Work], entries: int, spare_seat: int) -> np.ndarray:
     table = np.zeros((HEADER_ROWS + 2 * blocks, entries), np.int32)
     table[0] = spare_seat
     for work, column in zip(step, table.T, strict=False):
-        request, model_k = work.request, work.k if work.draft_rows else 0
-        fields = request.seat, work.behind, work.rows, work.k, model_k
+        request = work.request
+        fields = request.seat, work.behind, work.rows, work.k, work.depth, work.branches
         header = *fields, work.draft_behind, work.draft_rows, *work.lookup
         column[: len(header)] = header
         for pool, lease in enumerate((request.target, request.draft)):
@@ -73,15 +74,15 @@ class Shape(NamedTuple):
 
         entries = bucket(len(step)) if padded else len(step)
         picking = [work for work in step if work.rows == work.behind]
-        model_ks = [work.k for work in picking if work.draft_rows]
+        depths = [work.depth for work in step]
         return cls(
             entries=entries,
             k=max(work.k for work in step),
             target=size([work.rows + work.k for work in step]),
             draft=size([work.draft_rows for work in step]),
             drafting=tuple(
-                entries if padded else sum(k > position for k in model_ks)
-                for position in range(max(model_ks, default=0))
+                entries if padded else sum(depth > position for depth in depths)
+                for position in range(max(depths))
             ),
             looks_up=any(work.lookup for work in step),
             chunks=tuple(verify_chunks([w.k for w in picking], verify_chunk, entries * padded)),

@@ -1,8 +1,9 @@
 """Made-up steps of a chosen size, for timing and for finding the peak of memory."""
 
+import time
 from collections.abc import Sequence
 from itertools import cycle, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from runtime.budget import Capacity
 from runtime.config import BLOCK_TOKENS
@@ -30,5 +31,27 @@ def probe_step(probes: Sequence[Probe], params: SamplingParams, capacity: Capaci
             lease.blocks = list(islice(pool, -(-(length + k) // BLOCK_TOKENS)))
         draft_behind = draft_rows + (DRAFT_REREAD if draft_rows and not k else 0)
         lookup = () if draft_rows else [0] * k
-        step.append(Work(request, 0, length, rows, rows, k, draft_behind, draft_rows, lookup))
+        depth = k if draft_rows else 0
+        step.append(
+            Work(request, 0, length, rows, rows, k, depth, draft_behind, draft_rows, lookup)
+        )
     return step
+
+
+def time_probes(
+    runner: Any,
+    probes: Sequence[Probe],
+    params: SamplingParams,
+    capacity: Capacity,
+    propose_only: bool,
+    seconds: float,
+) -> tuple[list[Work], list[tuple[float, ...]]]:
+    """The step, and its times in each phase and on the host, over about `seconds` of repeats.
+    The first may have compiled, captured a graph or faulted pages in."""
+    samples: list[tuple[float, ...]] = []
+    while len(samples) < 2 or (len(samples) < 8 and sum(map(sum, samples[1:])) < seconds):
+        step = probe_step(probes, params, capacity)
+        start = time.perf_counter()
+        phases = runner.launch(step, propose_only)().seconds
+        samples.append((*phases, max(time.perf_counter() - start - sum(phases), 0)))
+    return step, samples

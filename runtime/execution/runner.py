@@ -12,9 +12,9 @@ from runtime.execution.sequences import Sequences, spread
 from runtime.execution.streams import Stream
 from runtime.models.transformer import Transformer
 from runtime.proposers.draft_model import DraftModel
-from runtime.proposers.lookup import NgramIndex
+from runtime.proposers.lookup import SuffixIndex
+from runtime.proposers.tree import Trees
 from runtime.request import Request
-from runtime.sampling.adjust import adjusts
 from runtime.sampling.report import read_reports
 from runtime.sampling.verifier import Verifier
 from runtime.step import Outcome, Work, bucket
@@ -39,14 +39,17 @@ class Runner:
         self._tables: dict[int, Tensor] = {}  # by bucket of entries
         split = capacity.target_blocks * target.footprint.block_bytes
         self._cache = target.view_cache(arena[:split])
-        self._draft = None
+        self._draft = self._trees = None
+        if draft and config.tree_depth:
+            self._trees = Trees(self._sequences, target.kernels, self._cache)
         if draft:
             pool = arena[split:][: capacity.draft_blocks * draft.footprint.block_bytes]
-            self._draft = DraftModel(config, draft, pool, target.shape.vocabulary, self._sequences)
+            vocabulary = target.shape.vocabulary
+            self._draft = DraftModel(config, draft, pool, vocabulary, self._sequences, self._trees)
         self._hidden = arena.new_empty(
             bucket(config.prefill_chunk), target.shape.width, dtype=target.kernels.compute_dtype
         )
-        self._verifier = Verifier(config, target, self._draft, self._sequences)
+        self._verifier = Verifier(config, target, self._draft, self._sequences, self._trees)
 
     @torch.inference_mode()
     def launch(self, step: list[Work], propose_only: bool = False) -> Callable[[], Outcome]:
@@ -56,7 +59,7 @@ class Runner:
         shape = Shape.of(step, self._config.verify_chunk, stream.padded)
         now = DeviceStep(step, shape, self._upload(step, shape.entries))
         # Penalties and reports are worked out request by request, which no graph can replay.
-        alike = not any(adjusts(work.request) or work.request.params.reports for work in step)
+        alike = not any(work.request.params.per_request for work in step)
         common = shape.entries, shape.k, shape.sampled, shape.filtered
 
         marks = [stream.mark()]
@@ -86,8 +89,8 @@ class Runner:
 
         return outcome
 
-    def lookup(self, request: Request, k: int) -> Sequence[int]:
-        request.state = request.state or NgramIndex()
+    def lookup(self, request: Request, k: int) -> tuple[int, Sequence[int]]:
+        request.state = request.state or SuffixIndex()
         return request.state.propose(request.tokens, k)
 
     def _upload(self, step: list[Work], entries: int) -> Plan:
@@ -107,6 +110,8 @@ class Runner:
             sequences.tokens[plan.seat[:, None], positions] = plan.lookup[:, : step.shape.k]
         if self._draft and step.shape.draft.rows:
             self._draft.propose(step)
+        if self._trees and step.shape.k:
+            self._trees.shape(step)
 
     def _score(self, step: DeviceStep) -> None:
         """Every prefill, decode and draft token of the step, in one pass over the target."""
@@ -114,4 +119,6 @@ class Runner:
         first = sequences.length[plan.seat] - plan.behind
         rows = spread(plan.rows + plan.k, size.rows)
         batch = sequences.batch(rows, plan.seat, first, plan.target_tables, size.longest)
+        if self._trees:
+            batch = self._trees.place(step, rows, batch)
         self._hidden[: size.rows] = self._target.forward(batch, self._cache)

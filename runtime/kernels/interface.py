@@ -78,6 +78,9 @@ class Kernels(Protocol):
 
     def attention(self, queries: Array, cache: Array, layer: int, batch: Batch) -> Array: ...
 
+    def move(self, cache: Array, sources: Tensor, destinations: Tensor) -> None:
+        """Copy every layer's keys and values from slot to slot."""
+
     def gated(self, gate_up: Array) -> Array: ...
 
     def cutoff(self, logits: Tensor, settings: Tensor) -> Tensor:

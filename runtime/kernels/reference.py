@@ -34,6 +34,12 @@ def scaled(rows: Distribution) -> Tensor:
     )
 
 
+def move_slots(cache: Array, sources: Array, destinations: Array) -> None:
+    """`cache` is [blocks, ..., BLOCK_TOKENS, head size]."""
+    moved = cache[sources // BLOCK_TOKENS, ..., sources % BLOCK_TOKENS, :]
+    cache[destinations // BLOCK_TOKENS, ..., destinations % BLOCK_TOKENS, :] = moved
+
+
 def _best(scores: Tensor) -> Tensor:
     value, token = scores.max(-1)
     return token.masked_fill(~value.isfinite(), BROKEN).int()
@@ -117,6 +123,9 @@ class ReferenceKernels:
         entry = torch.searchsorted(batch.starts[1:], every, right=True).clamp(max=len(row) - 1)
         within = (every - batch.starts[entry]).clamp(max=batch.longest - 1)
         return out[entry, :, within].flatten(1).to(queries.dtype)
+
+    def move(self, cache: Array, sources: Tensor, destinations: Tensor) -> None:
+        move_slots(cache, sources, destinations)
 
     def gated(self, gate_up: Array) -> Array:
         gate, up = gate_up.chunk(2, -1)

@@ -9,6 +9,7 @@ from runtime.execution.plan import DeviceStep
 from runtime.execution.sequences import Rows, Sequences, spread
 from runtime.kernels.noise import fork
 from runtime.models.transformer import Transformer
+from runtime.proposers.tree import Trees
 from runtime.sampling.adjust import distribution
 from runtime.step import bucket
 
@@ -29,7 +30,9 @@ class DraftModel:
         pool: Tensor,
         vocabulary: int,
         sequences: Sequences,
+        trees: Trees | None,
     ) -> None:
+        self._trees = trees
         self._model, self._vocabulary, self._sequences = model, vocabulary, sequences
         self._cache, self._chunk = model.view_cache(pool), config.verify_chunk
         # The ratio test and block verification need the draft's distributions again. Its hidden
@@ -51,7 +54,7 @@ class DraftModel:
         reading = spread(plan.draft_rows, shape.draft.rows)
         hidden = self._read(step, reading, length - plan.draft_behind, shape.draft.longest)
         for ahead, count in enumerate(shape.drafting):
-            rows = spread(plan.model_k > ahead, count)
+            rows = spread(plan.depth > ahead, count)
             if ahead:
                 hidden = self._read(step, rows, length + (ahead - 1), 1)
             else:
@@ -68,7 +71,7 @@ class DraftModel:
 
     def _pick(self, step: DeviceStep, rows: Rows, hidden: Tensor, ahead: int) -> None:
         sequences, kernels = self._sequences, self._model.kernels
-        owners = [(work, 1) for work in step.work if work.draft_rows and work.k > ahead]
+        owners = [(work, 1) for work in step.work if work.depth > ahead]
         every_seat = step.plan.seat[rows.entry].masked_fill(~rows.live, sequences.spare_seat)
         for start in range(0, len(hidden), self._chunk):
             chunk = slice(start, start + self._chunk)
@@ -82,3 +85,5 @@ class DraftModel:
                 kernels, sequences, logits, seats, positions, owners[chunk], step.shape.filtered
             )
             sequences.tokens[seats, positions] = kernels.pick(asked, seeds, positions).clamp(min=0)
+            if self._trees:
+                self._trees.offer(asked, seats, positions, ahead, step.shape.sampled)

@@ -1,31 +1,59 @@
-"""Draft tokens copied from earlier in the request's own text."""
+"""Draft tokens copied from earlier in the request's own text. No request sees another's."""
 
 from collections.abc import Sequence
 
-_LONGEST_MATCH = 4
-_SHORTEST_MATCH = 2
 
-
-class NgramIndex:
-    """Where each short run of one growing sequence was last followed by something.
-
-    Indexing is incremental, so a request costs time in proportion to its length.
-    """
+class SuffixIndex:
+    """A suffix automaton over one growing sequence. Each token costs constant time on average."""
 
     def __init__(self) -> None:
-        self._followed_at: dict[tuple[int, ...], int] = {}
-        self._indexed = _SHORTEST_MATCH
+        # For each state: its transitions, its suffix link, its longest string, and where that ends.
+        self._next: list[dict[int, int]] = [{}]
+        self._link, self._longest, self._end = [-1], [0], [0]
+        self._last = 0
 
-    def propose(self, tokens: Sequence[int], k: int) -> list[int]:
-        """What followed the longest earlier match of the end of `tokens`: `k` tokens, or none."""
-        length = len(tokens)
-        for end in range(self._indexed, length):
-            for size in range(_SHORTEST_MATCH, min(_LONGEST_MATCH, end) + 1):
-                self._followed_at[tuple(tokens[end - size : end])] = end
-        self._indexed = max(self._indexed, length)
-        for size in range(_LONGEST_MATCH, _SHORTEST_MATCH - 1, -1):
-            start = self._followed_at.get(tuple(tokens[-size:]))
-            if start is not None:
-                # A copy that reaches the end goes on into itself, as repeating text does.
-                return [tokens[start + offset % (length - start)] for offset in range(k)]
-        return []
+    def propose(self, tokens: Sequence[int], k: int) -> tuple[int, list[int]]:
+        """The length of the longest end of `tokens` that occurs earlier too, and the `k` tokens
+        that followed it there."""
+        for position in range(self._longest[self._last], len(tokens)):
+            self._extend(tokens[position])
+        match = max(self._link[self._last], 0)
+        if not match:
+            return 0, []
+        start = self._end[match]
+        # A copy that reaches the end goes on into itself, as repeating text does.
+        return self._longest[match], [tokens[start + i % (len(tokens) - start)] for i in range(k)]
+
+    def _add(self, transitions: dict[int, int], link: int, longest: int, end: int) -> int:
+        self._next.append(transitions)
+        self._link.append(link)
+        self._longest.append(longest)
+        self._end.append(end)
+        return len(self._end) - 1
+
+    def _extend(self, token: int) -> None:
+        following, link, longest = self._next, self._link, self._longest
+        state, length = self._last, longest[self._last] + 1
+        new = self._last = self._add({}, 0, length, length)
+        while state >= 0 and token not in following[state]:
+            following[state][token] = new
+            state = link[state]
+        if state < 0:
+            return
+        seen = link[new] = following[state][token]
+        if longest[seen] > longest[state] + 1:
+            clone = self._add(
+                dict(following[seen]), link[seen], longest[state] + 1, self._end[seen]
+            )
+            link[seen] = link[new] = clone
+            while state >= 0 and following[state].get(token) == seen:
+                following[state][token] = clone
+                state = link[state]
+
+
+def copy_length(draft: str, copy_from: int, match: int, k: int) -> int:
+    """How many tokens to copy after a match of `match`. `ngram` takes all k after any match of
+    two. `suffix`, and a draft model's `copy_from`, copy no more tokens than matched."""
+    if draft == "ngram":
+        return k if match >= 2 else 0
+    return min(k, match) if draft == "suffix" or 0 < copy_from <= match else 0

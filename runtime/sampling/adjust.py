@@ -23,11 +23,6 @@ def owned_rows(owners: Owners) -> Iterator[tuple[Work, slice]]:
         start += count
 
 
-def adjusts(request: Request) -> bool:
-    params = request.params
-    return bool(params.logit_bias or params.min_tokens) or params.penalizes
-
-
 def adjust(
     logits: Tensor, request: Request, history: Tensor, positions: Tensor, stream: Stream
 ) -> None:
@@ -65,7 +60,7 @@ def distribution(
     filtered: bool,
 ) -> Distribution:
     """What each row is sampled from. `logits` is left as it was."""
-    asking = [(work, rows) for work, rows in owned_rows(owners) if adjusts(work.request)]
+    asking = [(work, rows) for work, rows in owned_rows(owners) if work.request.params.adjusts]
     if asking:
         logits = logits.to(torch.float32, copy=True)
     for work, rows in asking:

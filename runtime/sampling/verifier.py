@@ -13,6 +13,7 @@ from runtime.kernels.interface import Distribution
 from runtime.kernels.noise import fork, uniform
 from runtime.models.transformer import Transformer
 from runtime.proposers.draft_model import DraftModel
+from runtime.proposers.tree import Trees
 from runtime.sampling import methods
 from runtime.sampling.adjust import distribution, owned_rows
 from runtime.sampling.report import report
@@ -39,7 +40,9 @@ class Verifier:
         target: Transformer,
         draft: DraftModel | None,
         sequences: Sequences,
+        trees: Trees | None,
     ) -> None:
+        self._trees = trees
         self._method, self._target, self._draft = config.verification, target, draft
         self._kernels, self._sequences = target.kernels, sequences
         # For each entry: how many draft tokens were accepted, then the tokens to emit.
@@ -78,7 +81,8 @@ class Verifier:
         grid = (rows.starts[:-1, None] + columns).clamp(max=chunk.rows - 1)
         seats = step.plan.seat[entries][rows.entry]
         owners = [(work, work.k + 1) for work in step.work[entries] if work.rows == work.behind]
-        return _Layout(rows, grid, k, seats, self._sequences.length[seats] + rows.offset, owners)
+        depth = self._trees.depths[seats, rows.offset] if self._trees else rows.offset
+        return _Layout(rows, grid, k, seats, self._sequences.length[seats] + depth, owners)
 
     def _distribution(self, step: DeviceStep, layout: _Layout, logits: Tensor) -> Distribution:
         where = layout.seats, layout.positions, layout.owners
@@ -88,31 +92,37 @@ class Verifier:
         self, step: DeviceStep, chunk: Chunk, layout: _Layout, target: Distribution
     ) -> tuple[Tensor, Tensor]:
         """How many draft tokens each entry accepts, and a grid of those and the next token."""
-        grid, k = layout.grid, layout.k
-        drafts = self._sequences.tokens[layout.seats, layout.positions]
-        picks = self._kernels.pick(target, self._sequences.seeds[layout.seats], layout.positions)
+        sequences, (rows, grid, k, seats, positions, _) = self._sequences, layout
+        entries = slice(chunk.first, chunk.stop)
+        drafts = sequences.tokens[seats, sequences.length[seats] + rows.offset]
+        picks = self._kernels.pick(target, sequences.seeds[seats], positions)
         # Accept-if-equal: the rule for coupled sampling, for greedy requests and for lookups.
-        accepted = methods.leading_run((picks == drafts)[grid], k)
+        keeps = picks == drafts
+        if self._trees:
+            keeps &= self._trees.depths[seats, rows.offset + 1] == rows.offset + 1  # on the chain
+        accepted, drafts, picks = methods.leading_run(keeps[grid], k), drafts[grid], picks[grid]
+        columns = torch.arange(grid.shape[1], device=grid.device)
         if self._method == "synthetic":
             chances = self._synthetic_chances[: grid.shape[1]]
             accepted = methods.leading_run(self._uniforms(layout) < chances, k)
         elif self._draft and self._draft.independent and step.shape.sampled and step.shape.k:
-            hidden = self._draft.hidden[chunk.first + layout.rows.entry, layout.rows.offset]
+            hidden = self._draft.hidden[chunk.first + rows.entry, rows.offset]
             draft = self._distribution(step, layout, self._draft.logits(hidden))
-            tested, resampled = self._test_independent(layout, target, draft, drafts)
-            sampled = target.temperature > 0
-            accepted, picks = (
-                tested.where(sampled[grid[:, 0]], accepted),
-                resampled.where(sampled, picks),
-            )
-        kept = torch.arange(grid.shape[1], device=grid.device) < accepted[:, None]
-        return accepted, drafts[grid].where(kept, picks[grid])
+            tested, resampled = self._test_independent(layout, target, draft)
+            applies = (target.temperature[grid[:, 0]] > 0) & (step.plan.depth[entries] > 0)
+            accepted = tested.where(applies, accepted)
+            picks = resampled[grid].where(applies[:, None], picks)
+        on_chain = columns < accepted[:, None]
+        if self._trees and step.shape.k:
+            accepted, picks = self._trees.accept_leaf(step, entries, accepted, drafts, picks)
+        return accepted, drafts.where(on_chain, picks)
 
     def _test_independent(
-        self, layout: _Layout, target: Distribution, draft: Distribution, drafts: Tensor
+        self, layout: _Layout, target: Distribution, draft: Distribution
     ) -> tuple[Tensor, Tensor]:
         """The ratio test or block verification: the accepted counts, and each row's replacement."""
         kernels, (rows, grid, k, seats, positions, _) = self._kernels, layout
+        drafts = self._sequences.tokens[seats, positions]
         temperature = target.temperature.masked_fill(target.temperature == 0, 1)
         target, draft = (side._replace(temperature=temperature) for side in (target, draft))
         target_mass, draft_mass = kernels.log_mass(target), kernels.log_mass(draft)
@@ -146,9 +156,10 @@ class Verifier:
         return uniform(seeds, layout.positions, 1)[:, 0][layout.grid]
 
     def _commit(self, seats: Tensor, picks: Tensor, accepted: Tensor, emitted: Tensor) -> None:
-        """Accepted draft tokens already lie in place, so only the last token is written."""
         sequences = self._sequences
-        length = sequences.length[seats]
-        last = emitted.gather(1, accepted[:, None])[:, 0]
-        sequences.tokens[seats, length + accepted] = last.clamp(min=0)
+        length, columns = (
+            sequences.length[seats],
+            torch.arange(emitted.shape[1], device=seats.device),
+        )
+        sequences.tokens[seats[:, None], length[:, None] + columns] = emitted.clamp(min=0)
         sequences.length[seats] = length + ((accepted + 1) * picks).int()

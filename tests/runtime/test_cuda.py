@@ -23,14 +23,18 @@ def test_triton_kernels_match_the_reference(dtype):
         check_kernels(kernels, random_case(seed, sizes=(64, 128)))
 
 
-@pytest.mark.parametrize("draft", ["none", "ngram", "draft"])
-def test_graphs_give_the_cpus_tokens(draft, toys, base):
+@pytest.mark.parametrize(
+    ("draft", "depth"), [("none", 0), ("ngram", 0), ("draft", 0), ("draft", 2)]
+)
+def test_graphs_give_the_cpus_tokens(draft, depth, toys, base):
     inputs, params = prompts(13), mixed_params(13)
     wanted = outputs(Engine(base.replace(device="cpu", kernels="reference")), inputs, params)
-    engine = Engine(base.replace(draft=getattr(toys, draft, draft), prefill_chunk=64))
+    engine = Engine(
+        base.replace(draft=getattr(toys, draft, draft), prefill_chunk=64, tree_depth=depth)
+    )
     for _ in range(2):
         captures = engine.stream.captures
-        engine.forget_prefixes()
+        engine.scheduler.forget()
         assert outputs(engine, inputs, params) == wanted
     assert 0 < captures == engine.stream.captures
 

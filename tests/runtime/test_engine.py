@@ -6,6 +6,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from experiments.toy_models import save, toy_model
 from runtime import Engine, SamplingParams, UserError
 from runtime.errors import BudgetError, RequestError
+from runtime.proposers.adaptive import PassCosts
 from tests.helpers import GREEDY, counted, mixed_params, outputs, prompts
 
 TIGHT = {"memory": "480KiB", "verify_chunk": 8}  # about a dozen blocks
@@ -27,6 +28,52 @@ def test_speculation_changes_no_token(draft, k, batch, drafts, engine_with):
     assert counters.draft_tokens or (draft == "ngram" and batch < 32)
     if draft == "self":
         assert counters.accepted_tokens == counters.draft_tokens
+
+
+@pytest.mark.parametrize(
+    "levers",
+    [
+        {"k": 11, "tree_depth": 4},
+        {"k": 3, "tree_depth": 6, "verify_chunk": 9, "prefill_chunk": 30},
+        {"k": 32, "tree_depth": 2, "copy_from": 2},
+        {"k": 7, "tree_depth": 3, "memory": "560KiB", "verify_chunk": 8},
+        {"k": "auto", "copy_from": 2},
+        {"k": "auto", "draft": "suffix"},
+        {"k": 6, "draft": "suffix"},
+    ],
+    ids=str,
+)
+def test_no_lever_changes_a_token(levers, toys, engine_with, monkeypatch):
+    costs = PassCosts(lambda rows: max(rows, 30), lambda rows: 1)  # toys are too quick to pay
+    monkeypatch.setattr("runtime.engine.time_passes", lambda *_: costs)
+    inputs, params = [p + p[:5] for p in prompts(12, longest=30)], mixed_params(12, max_tokens=45)
+    params[1] = params[1].replace(frequency_penalty=1, logprobs=1)
+    wanted = outputs(engine_with(), inputs, params)
+    got, counters = counted(engine_with(**{"draft": toys.draft} | levers), inputs, params)
+    assert got == wanted
+    assert counters.accepted_tokens
+
+
+def test_k_auto_times_its_own_passes_without_disturbing_running_requests(toys, base, engine_with):
+    engine = Engine(base.replace(draft=toys.draft))
+    reader = engine.prepare([1] * 40, GREEDY)
+    engine.scheduler.add(reader.request)
+    engine.step()
+    engine.reconfigure(engine.config.replace(k="auto"))
+    while engine.scheduler.busy:
+        engine.step()
+    assert [reader.request.output] == outputs(engine_with(), [[1] * 40], GREEDY)
+    assert all(0 < cost(1) <= cost(100) <= cost(9000) for cost in engine.scheduler.pass_costs)
+
+
+def test_a_trees_leaves_add_accepted_tokens(toys, engine_with):
+    chain, tree = (
+        counted(
+            engine_with(draft=toys.draft, **knobs), prompts(12), mixed_params(12, max_tokens=45)
+        )[1]
+        for knobs in ({"k": 3}, {"k": 9, "tree_depth": 3})
+    )
+    assert tree.request_steps < 0.9 * chain.request_steps
 
 
 @pytest.mark.parametrize("share", ["even", 0, 0.001, 0.3, 0.97])

@@ -134,6 +134,13 @@ def test_in_bf16_an_int8_draft_changes_no_bit_of_the_answer(toys):
     together = engine.generate(inputs, params)
     assert [answer.reports for answer in together] == alone
     assert sum(answer.accepted_tokens for answer in together) > 20
+    engine.reconfigure(config.replace(draft=toys.draft, k=12, tree_depth=3))
+    long = [prompt * 3 for prompt in inputs], mixed_params(9, max_tokens=80, ignore_eos=True)
+    histories = [p + a.tokens for p, a in zip(long[0], engine.generate(*long), strict=True)]
+    over_the_trees_kv = engine.generate(histories, params)
+    assert min(answer.cached_tokens for answer in over_the_trees_kv) >= 80
+    afresh = Engine(config).generate(histories, params)
+    assert [answer.reports for answer in over_the_trees_kv] == [answer.reports for answer in afresh]
     unquantized = Engine(engine.config.replace(draft_quantization="none"))
     sizes = [e.scheduler.capacity.draft_weight_bytes for e in (engine, unquantized)]
     assert sizes[0] < 0.6 * sizes[1]

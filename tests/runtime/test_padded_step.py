@@ -6,7 +6,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from runtime import Engine
-from runtime.execution.memory import run_largest_step
+from runtime.execution.pacing import run_largest_step
 from runtime.execution.streams import Stream
 from runtime.sampling import methods
 from tests.helpers import counted, mixed_params, outputs, prompts
@@ -42,7 +42,7 @@ class GraphLike(Stream):
 
     padded = overlaps = True
 
-    def __init__(self):
+    def __init__(self, device=None):
         super().__init__(torch.device("cpu"))
         self.graphs, self.replays = {}, 0
 
@@ -69,6 +69,8 @@ def padded(base):
     [
         {"draft": "none"},
         {"draft": "ngram"},
+        {"draft": "draft", "k": 7, "tree_depth": 3, "verify_chunk": 20},
+        {"draft": "draft", "k": 4, "tree_depth": 4, "copy_from": 2},
         {"draft": "draft", "k": 3, "prefill_chunk": 40, "verify_chunk": 9},
         {"draft": "draft", "k": {1: 4, 6: 0}, "memory": "450KiB", "verify_chunk": 8},
     ],
@@ -79,6 +81,9 @@ def test_the_padded_step_gives_the_plain_steps_tokens(knobs, toys, padded, engin
     engine = padded(**knobs | {"draft": getattr(toys, knobs["draft"], knobs["draft"])})
     got, counters = counted(engine, inputs, params)
     assert got == outputs(engine_with(), inputs, params)
+    engine.scheduler.forget()
+    inputs = [[token + 1 for token in prompt] for prompt in inputs]  # new values, known shapes
+    assert outputs(engine, inputs, params) == outputs(engine_with(), inputs, params)
     assert engine.stream.replays > 10
     assert knobs["draft"] == "none" or counters.accepted_tokens
     assert engine.scheduler.target_pool.used == engine.scheduler.draft_pool.used == 0

@@ -11,10 +11,13 @@ from hypothesis import strategies as st
 from runtime import EngineConfig, SamplingParams
 from runtime.budget import Capacity, Footprint, divide
 from runtime.errors import BudgetError
+from runtime.proposers.adaptive import PassCosts
 from runtime.request import Request
 from runtime.scheduler import Scheduler
 from runtime.step import Outcome, bucket, pack_chunks
 from tests.conftest import ROOT, check_pools
+
+COSTS = PassCosts(lambda rows: max(rows, 12), lambda rows: 0.1 * max(rows, 3))
 
 
 class Ledger:
@@ -46,7 +49,7 @@ class Ledger:
             drafted = tokens + truth[:-1] + [99] * (work.k - accepted)
             if work.draft_rows:
                 first = length - work.draft_behind
-                stop = first + work.draft_rows + max(work.k - 1, 0)
+                stop = first + work.draft_rows + max(work.depth - 1, 0)
                 self.read(1, request.draft, drafted, first, stop)
             first = length - work.behind
             self.read(0, request.target, drafted, first, first + work.rows + work.k)
@@ -56,29 +59,36 @@ class Ledger:
         return lambda: Outcome(picked, (0, 0, 0), 1, {})
 
     def lookup(self, request, k):
-        return [0] * self.rng.randint(0, k)
+        return self.rng.randint(0, 5), [0] * k
 
 
 def scheduler_for(rng, target_blocks, draft_blocks, overlap=False, **knobs):
     config = EngineConfig(target="t", **{"draft": "d", **knobs})
     capacity = Capacity(0, 0, 0, target_blocks, draft_blocks, target_blocks * 16, 90)
-    return Scheduler(config, capacity, time, Ledger(rng, config.prefill_chunk), overlap)
+    return Scheduler(config, capacity, time, Ledger(rng, config.prefill_chunk), overlap, COSTS)
 
 
 @given(
     seed=st.integers(0, 2**32),
     blocks=st.tuples(st.integers(7, 30), st.integers(0, 30)),
-    draft=st.sampled_from(["d", "d", "ngram", "none"]),
-    k=st.sampled_from([0, 1, 3, 8, {1: 5, 3: 0, 5: 2}]),
+    draft=st.sampled_from(["d", "d", "d", "ngram", "suffix", "none"]),
+    k=st.sampled_from([0, 1, 3, 8, {1: 5, 3: 0, 5: 2}, "auto"]),
+    copy_from=st.sampled_from([0, 0, 4]),
     chunk=st.sampled_from([1, 3, 10, 40, 512]),
     max_batch=st.sampled_from([2, 16]),
     overlap=st.booleans(),
 )
 def test_every_step_reads_the_right_kv_and_no_block_leaks(
-    seed, blocks, draft, k, chunk, max_batch, overlap
+    seed, blocks, draft, k, copy_from, chunk, max_batch, overlap
 ):
     rng = random.Random(seed)
-    knobs = {"draft": draft, "k": k, "prefill_chunk": chunk, "max_batch": max_batch}
+    knobs = {
+        "draft": draft,
+        "k": k,
+        "prefill_chunk": chunk,
+        "max_batch": max_batch,
+        "copy_from": copy_from,
+    }
     scheduler, requests = scheduler_for(rng, *blocks, overlap, **knobs), []
     while len(requests) < 14 or scheduler.busy:
         if len(requests) < 14 and rng.random() < 0.4:

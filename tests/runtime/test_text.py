@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from runtime import SamplingParams
 from runtime.models.checkpoint import Checkpoint
 from runtime.models.tokenizer import Tokenizer
-from runtime.proposers.lookup import NgramIndex
+from runtime.proposers.lookup import SuffixIndex
 from runtime.text import TextStream
 
 
@@ -34,13 +34,16 @@ def test_streamed_text_is_the_whole_text_up_to_the_first_stop(tokenizer, text, s
 
 
 def test_lookup_copies_what_followed_the_longest_match():
-    assert NgramIndex().propose([1, 2, 3, 7, 8, 9, 2, 3, 5, 1, 2, 3], 3) == [7, 8, 9]
-    assert NgramIndex().propose([4, 5, 4, 5], 5) == [4, 5, 4, 5, 4]
-    assert NgramIndex().propose([1, 2, 3, 1], 3) == []
+    assert SuffixIndex().propose([1, 2, 3, 7, 8, 9, 2, 3, 5, 1, 2, 3], 3) == (3, [7, 8, 9])
+    assert SuffixIndex().propose([4, 5, 4, 5], 5) == (2, [4, 5, 4, 5, 4])
+    assert SuffixIndex().propose([1, 2, 3], 3) == (0, [])
 
 
-@given(st.lists(st.integers(0, 2), min_size=1, max_size=40), st.integers(1, 5))
-def test_an_index_that_grew_with_the_text_agrees_with_a_fresh_one(tokens, stride):
-    index = NgramIndex()
+@given(st.lists(st.integers(0, 2), min_size=1, max_size=60), st.integers(1, 5))
+def test_a_growing_index_agrees_with_searching_the_text(tokens, stride):
+    index = SuffixIndex()
     for length in range(1, len(tokens) + 1, stride):
-        assert index.propose(tokens[:length], 3) == NgramIndex().propose(tokens[:length], 8)[:3]
+        text = bytes(tokens[:length])
+        match = max(size for size in range(length) if text[length - size :] in text[:-1])
+        following = [text[text.find(text[-match:]) + match]] if match else []
+        assert index.propose(tokens[:length], 1) == (match, following)

@@ -23,7 +23,7 @@ def both(testbed, recorded, concurrency, size=14, **knobs):
 
 @pytest.mark.parametrize("concurrency", [1, 5])
 @pytest.mark.parametrize("k", [1, 6, {1: 4, 3: 0}])
-@pytest.mark.parametrize("draft", ["draft", "useless", "ngram"])
+@pytest.mark.parametrize("draft", ["draft", "useless", "ngram", "suffix"])
 def test_replay_gives_exactly_the_engines_counters(draft, k, concurrency, testbed, recorded, toys):
     real, replayed = both(testbed, recorded, concurrency, draft=getattr(toys, draft, draft), k=k)
     assert real == replayed
@@ -48,6 +48,38 @@ def test_each_knob_moves_the_engine_and_replay_together(change, counter, testbed
     assert before[0] == before[1]
     assert after[0] == after[1]
     assert getattr(before[0], counter) != getattr(after[0], counter)
+
+
+def test_the_hybrid_replays_exactly_and_trees_closely(testbed, recorded, toys):
+    real, replayed = both(testbed, recorded, 3, draft=toys.draft, k=5, copy_from=2)
+    assert real == replayed
+    real, replayed = both(testbed, recorded, 3, draft=toys.draft, k=6, tree_depth=4)
+    assert real.request_steps == pytest.approx(replayed.request_steps, rel=0.05)
+
+
+@pytest.mark.parametrize("concurrency", [1, 2, 4, 16])
+@pytest.mark.parametrize("match", [0, 0.4, 0.8])
+def test_k_auto_is_level_with_the_best_fixed_k_or_none(match, concurrency):
+    predictor = world(match=match, workload={"concurrency": concurrency})
+    auto, *fixed = (
+        predictor.predict(predictor.base.replace(draft="d", k=k)).values["throughput"]
+        for k in ("auto", *range(9))
+    )
+    assert auto > 0.97 * max(fixed)
+
+
+def test_k_auto_follows_a_shift_in_traffic():
+    predictor, drafted = world(match=0.9), [0] * 12
+    for guesses in predictor.simulator.record.guesses["d"][:6]:
+        guesses.coupled = [False] * 48
+
+    def observe(step, _):
+        drafted[step[0].request.state.source] += step[0].k
+
+    window = predictor.windows(Load("concurrency", 1))[0]
+    predictor.simulator.run(predictor.base.replace(draft="d", k="auto"), window, observe)
+    assert sum(drafted[2:6]) < 10
+    assert min(drafted[9:]) > 35
 
 
 def test_a_reused_prompt_hits_the_cache_only_in_the_prefix_it_shares(testbed, recorded):
@@ -86,7 +118,15 @@ def test_the_fit_recovers_a_known_machine_despite_interruptions():
         entries, k, prefill = rng.integers(1, 9), int(rng.integers(0, 5)), rng.choice([0, 0, 200])
         rows, keys = int(entries * (k + 1) + prefill), int(rng.integers(20, 9000))
         return StepLoad(
-            int(entries), rows, int(2 * entries * (k > 0)), (k,) * entries, keys, 0, 0, 0
+            int(entries),
+            rows,
+            int(2 * entries * (k > 0)),
+            (k,) * entries,
+            (k,) * entries,
+            keys,
+            0,
+            0,
+            0,
         )
 
     timings = []

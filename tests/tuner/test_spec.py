@@ -13,6 +13,7 @@ def test_the_built_in_study():
     study = Study.load(None)
     assert study.drafts == [
         "ngram",
+        "suffix",
         *(f"HuggingFaceTB/SmolLM2-{n}-Instruct" for n in ("135M", "360M")),
     ]
     assert (study.workload.loads, study.objectives) == ([Load("concurrency", 1)], ["throughput"])

@@ -35,6 +35,12 @@ def world(match=0.8, prompt_tokens=20, **study):
     answers = [Answer(rng.integers(1000, size=48).tolist(), 48, False) for _ in prompts]
     hits = [(rng.random(48) < match).tolist() for _ in prompts]
     record = Record(prompts, answers, {"d": [Guesses(each, each, []) for each in hits]})
-    study["search"] = {"draft": ["none", "d"], **study.get("search", {})}
+    study["search"] = {
+        "draft": ["none", "d"],
+        "k": [*range(1, 9)],
+        "tree_depth": 0,
+        "copy_from": 0,
+        **study.get("search", {}),
+    }
     spec = Study.parse({"target": "t", "memory": "1GiB", **study})
     return Predictor(spec, spec.base_config, 4096, Simulator(record, COSTS, FOOTPRINTS, False))

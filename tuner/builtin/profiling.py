@@ -1,13 +1,11 @@
 """Times real steps over rows, context length and head passes, for the cost model."""
 
-import time
 from collections.abc import Iterable, Iterator
 from statistics import median
-from typing import Any
 
 from runtime.config import BLOCK_TOKENS, MAX_K, is_model
 from runtime.engine import Engine
-from runtime.execution.probe import Probe, probe_step
+from runtime.execution.probe import Probe, time_probes
 from runtime.params import SamplingParams
 from runtime.step import DRAFT_REREAD
 from tuner.replay.costs import DRAFT, HOST, KNOTS, SCORE, VERIFY, Timing, describe
@@ -53,7 +51,7 @@ def profile(engine: Engine, params: SamplingParams) -> list[Timing]:
             [[Probe(long, min(16, long))]],
         ]
     timings = [timing for steps in series for timing in _time_series(engine, steps, params)]
-    engine.forget_prefixes()
+    engine.scheduler.forget()
     return timings
 
 
@@ -70,14 +68,8 @@ def _time_series(
         ):
             return
         _zero_blocks(engine, blocks)
-        samples: list[Any] = []
-        # The first run may compile, capture a graph or fault pages in; a slow step dwarfs those.
-        while len(samples) < 2 or (len(samples) < 8 and sum(map(sum, samples[1:])) < slow / 2):
-            step = probe_step(probes, params, capacity)
-            executor: Any = engine.scheduler.executor
-            start = time.perf_counter()
-            seconds = executor.launch(step, propose_only=drafting)().seconds
-            samples.append((*seconds, max(time.perf_counter() - start - sum(seconds), 0)))
+        runner = engine.scheduler.executor
+        step, samples = time_probes(runner, probes, params, capacity, drafting, slow / 2)
         typical = [median(phase) for phase in zip(*samples[1:], strict=True)]
         phases = (DRAFT,) if drafting else (DRAFT, SCORE, VERIFY, HOST)
         parts = tuple(((phase,), typical[phase]) for phase in phases)

@@ -9,6 +9,8 @@ from runtime.engine import Engine
 from runtime.errors import UserError
 from runtime.execution.teacher import read_along
 from runtime.models.transformer import Transformer
+from runtime.proposers.branching import OPTIONS
+from runtime.proposers.tree import best_options
 from runtime.request import Request
 from tuner.replay.record import Answer, Guesses
 from tuner.workload.corpus import Prompt
@@ -60,6 +62,10 @@ def record_guesses(
         likeliest = kernels.pick(rows._replace(temperature=rows.temperature * 0), seeds, positions)
         guesses.greedy += (likeliest == tokens).tolist()
         guesses.coupled += (kernels.pick(rows, seeds, positions) == tokens).tolist()
+        confidence, options = best_options(rows, seeds, positions, bool(prompt.params.temperature))
+        found, option = (options == tokens[:, None]).max(1)
+        guesses.confidence += confidence.double().round(decimals=4).tolist()
+        guesses.option += option.masked_fill(~found, -1).tolist()
         if prompt.params.temperature:
             logit = rows.logits.gather(1, tokens[:, None])[:, 0].float()
             probs = (logit / rows.temperature - kernels.log_mass(rows)).exp() * (
@@ -69,5 +75,7 @@ def record_guesses(
     beyond = len(answer.tokens) - len(guesses.greedy)  # past the draft's context
     guesses.greedy += [False] * beyond
     guesses.coupled += [False] * beyond
+    guesses.confidence += [[0.0] * OPTIONS] * beyond
+    guesses.option += [-1] * beyond
     guesses.draft_probs += [0.0] * (beyond if prompt.params.temperature else 0)
     return guesses

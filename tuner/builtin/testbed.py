@@ -127,7 +127,7 @@ class Testbed:
         return timings
 
     def _warm_up(self, window: Window) -> None:
-        self.engine.forget_prefixes()
+        self.engine.scheduler.forget()
         self._drive(window.warm_up())
 
     def _drive(self, window: Window) -> tuple[Run, list[Request]]:

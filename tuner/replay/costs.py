@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import nnls
 
-from runtime.config import is_model
+from runtime.proposers.adaptive import PassCosts
 from runtime.step import Work, bucket, verify_chunks
 
 KNOTS = (1, 2, 4, 6, 8, 12, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
@@ -28,6 +28,7 @@ class StepLoad(NamedTuple):
     rows: int
     draft_rows: int  # in the draft's first pass
     ks: tuple[int, ...]  # of the entries that pick a token
+    depths: tuple[int, ...]  # of those that use the draft model
     keys: int
     pairs: int
     draft_keys: int
@@ -36,7 +37,7 @@ class StepLoad(NamedTuple):
 
 def describe(step: list[Work]) -> StepLoad:
     rows = keys = pairs = draft_rows = draft_keys = draft_pairs = 0
-    ks = []
+    ks, depths = [], []
     for work in step:
         k = work.k
         count = work.rows + k
@@ -49,9 +50,12 @@ def describe(step: list[Work]) -> StepLoad:
         if count := work.draft_rows:
             end = work.length - work.draft_behind + count
             draft_rows += count
-            draft_keys += (k or 1) * end
+            draft_keys += (work.depth or 1) * end
+            depths.append(work.depth)
             draft_pairs += count * (end - count // 2)
-    return StepLoad(len(step), rows, draft_rows, tuple(ks), keys, pairs, draft_keys, draft_pairs)
+    return StepLoad(
+        len(step), rows, draft_rows, tuple(ks), tuple(depths), keys, pairs, draft_keys, draft_pairs
+    )
 
 
 class Timing(NamedTuple):
@@ -68,7 +72,7 @@ def _passes(
     load: Sequence, draft: str, verify_chunk: int, padded: bool
 ) -> Iterator[tuple[int, str, int]]:
     """The phase, curve and rows of each pass in a step."""
-    entries, rows, draft_rows, ks = load[:4]
+    entries, rows, draft_rows, ks, depths = load[:5]
     padded_to = bucket(entries) if padded else 0
     yield HOST, "step", 1
     yield SCORE, "target", bucket(rows) if padded else rows
@@ -76,8 +80,8 @@ def _passes(
         yield VERIFY, "head", chunk.rows
     if draft_rows:
         yield DRAFT, f"model {draft}", bucket(draft_rows) if padded else draft_rows
-        for ahead in range(max(ks, default=0)):
-            count = padded_to or sum(k > ahead for k in ks)
+        for ahead in range(max(depths)):
+            count = padded_to or sum(depth > ahead for depth in depths)
             if ahead:
                 yield DRAFT, f"model {draft}", count
             for start in range(0, count, verify_chunk):
@@ -136,12 +140,17 @@ class CostModel:
         curves = {c: (at, weights[starts[c] : starts[c] + len(at)]) for c, at in knots.items()}
         return cls(curves, {name: weights[starts[name]] for name in names}, padded)
 
-    def knows(self, draft: str) -> bool:
-        return not is_model(draft) or f"model {draft}" in self.curves
-
     def pass_seconds(self, curve: str, rows: int) -> float:
         knots, weights = self.curves.get(curve, ([1], [0.0]))
         return sum(term * weight for term, weight in zip(_basis(rows, knots), weights, strict=True))
+
+    def pass_costs(self, draft: str) -> PassCosts:
+        """As the engine would time them for `k: auto`."""
+
+        def both(body: str, head: str) -> Callable[[int], float]:
+            return cache(lambda rows: self.pass_seconds(body, rows) + self.pass_seconds(head, rows))
+
+        return PassCosts(both("target", "head"), both(f"model {draft}", f"head {draft}"))
 
     def timer(self, draft: str, verify_chunk: int) -> Callable[[StepLoad], tuple[float, ...]]:
         """A function from a step to its seconds in draft, score, verify and on the host."""
@@ -158,7 +167,7 @@ class CostModel:
             return seconds
 
         def timer(load: StepLoad) -> tuple[float, ...]:
-            propose, score, verify, host = passes(load[:4])
+            propose, score, verify, host = passes(load[:5])
             propose += draft_key * load.draft_keys + draft_pair * load.draft_pairs
             return propose, score + key * load.keys + pair * load.pairs, verify, host
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from runtime.config import LOOKUPS, MAX_K
-from runtime.proposers.lookup import NgramIndex
+from runtime.config import MAX_K
+from runtime.proposers.branching import OPTIONS, rank_nodes
+from runtime.proposers.lookup import SuffixIndex
 from tuner.workload.corpus import Prompt
 
 
@@ -27,25 +28,24 @@ class Guesses:
     coupled: list[bool]  # it picks the target's token under the shared noise
     greedy: list[bool]  # its likeliest token is the target's
     draft_probs: list[float]  # of the target's token, after the filters; empty if greedy
+    # For trees: its log confidence in its best few tokens, and which is the target's, or -1.
+    confidence: list[list[float]] = field(default_factory=list)
+    option: list[int] = field(default_factory=list)
 
 
 @dataclass
 class Record:
+    """Each method gives a value for a step that would start at each token of answer `index`."""
+
     prompts: list[Prompt]
     answers: list[Answer]
     guesses: dict[str, list[Guesses]]
 
-    def runs(self, index: int, draft: str, method: str) -> list[int]:
-        """For a step that starts at each token of an answer, how many of an endless draft stand.
-        It is -1 where a lookup finds nothing. `method` may also be `greedy`, for engines whose
-        drafts do not sample."""
-        prompt, answer = self.prompts[index], self.answers[index]
-        if draft == "none":
-            return [-1] * len(answer.tokens)
-        if draft in LOOKUPS:
-            return _lookup_runs(prompt.tokens, answer.tokens)
-        guesses = self.guesses[draft][index]
-        if method in ("ratio", "block") and prompt.params.temperature:
+    def chain_runs(self, index: int, draft: str, method: str) -> list[int]:
+        """How many tokens of an endless chain are accepted. `method` may also be `greedy`, for
+        engines whose drafts do not sample."""
+        answer, guesses = self.answers[index], self.guesses[draft][index]
+        if method in ("ratio", "block") and self.prompts[index].params.temperature:
             # These use noise of their own, so they replay in distribution only.
             ratios = np.divide(guesses.draft_probs, np.maximum(answer.target_probs, 1e-30))
             uniforms = np.random.default_rng(index).random(len(ratios))
@@ -59,16 +59,30 @@ class Record:
             hits = np.array(guesses.greedy if method == "greedy" else guesses.coupled)
         return [_leading(hits[start : start + MAX_K]) for start in range(len(hits))]
 
+    def tree_runs(self, index: int, draft: str, k: int, depth: int) -> list[int]:
+        """How many tokens of a tree of `k` nodes are accepted. Past a miss the real draft reads a
+        wrong token, which no record holds; its confidence there is taken from the true text."""
+        guesses = self.guesses[draft][index]
+        starts = np.arange(len(guesses.option))
+        ahead = (starts[:, None] + np.arange(depth)) % len(starts)
+        chosen = (rank_nodes(np.array(guesses.confidence)[ahead]) < k).reshape(-1, depth, OPTIONS)
+        option = np.array(guesses.option)[ahead]
+        present = np.take_along_axis(chosen, option[:, :, None], 2)[:, :, 0] & (option >= 0)
+        chain = (present & (option == 0)).cumprod(1).sum(1)
+        return (chain + np.pad(present, ((0, 0), (0, 1)))[starts, chain]).tolist()
+
+    def lookups(self, index: int) -> tuple[list[int], list[int]]:
+        """The length of the longest match, and how many of the tokens after it are accepted."""
+        answer, text = self.answers[index].tokens, list(self.prompts[index].tokens)
+        suffixes, matches, runs = SuffixIndex(), [], []
+        for start, token in enumerate(answer):
+            truth = answer[start : start + MAX_K]
+            match, proposal = suffixes.propose(text, len(truth))
+            matches.append(match)
+            runs.append(_leading(np.equal(proposal, truth)) if match else 0)
+            text.append(token)
+        return matches, runs
+
 
 def _leading(flags: np.ndarray) -> int:
     return int(flags.cumprod().sum())
-
-
-def _lookup_runs(prompt: list[int], answer: list[int]) -> list[int]:
-    index, text, runs = NgramIndex(), list(prompt), []
-    for start, token in enumerate(answer):
-        truth = answer[start : start + MAX_K]
-        proposal = index.propose(text, len(truth))
-        runs.append(_leading(np.equal(proposal, truth)) if proposal else -1)
-        text.append(token)
-    return runs

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import cycle, islice
 
 from runtime.budget import Capacity, Footprint, divide
@@ -10,7 +10,7 @@ from runtime.config import MAX_K, EngineConfig, is_model
 from runtime.request import Request
 from runtime.scheduler import Scheduler
 from runtime.step import Outcome, Work, bucket, verify_chunks
-from tuner.replay.costs import CostModel, StepLoad, describe
+from tuner.replay.costs import CostModel, describe
 from tuner.replay.record import Record
 from tuner.runs import Run, drive
 from tuner.workload.traffic import Job, Window
@@ -21,8 +21,13 @@ _STOP_IDS = frozenset([_STOP])
 
 @dataclass(slots=True)
 class _Script:
+    """One request's answer, and what each proposer would achieve at each of its tokens."""
+
+    source: int
     tokens: list[int]
-    runs: list[int]
+    chain_runs: list[int]
+    matches: list[int]
+    lookup_runs: list[int]
     position: int = 0  # as the device would know it, which may be a step ahead of the host
     epoch: int = 0
 
@@ -30,8 +35,10 @@ class _Script:
 class _Device:
     """Both the clock and the executor."""
 
-    def __init__(self, timer: Callable[[StepLoad], tuple[float, ...]], chunk: int, padded: bool):
-        self._timer = timer
+    def __init__(self, simulator: "Simulator", config: EngineConfig) -> None:
+        chunk, padded = config.verify_chunk, simulator.costs.padded
+        self._timer = simulator.timer(config.draft, chunk)
+        self._tree_runs = partial(simulator.tree_runs, draft=config.draft)
         self._now = self._free_at = 0.0
         self._head_passes = cache(
             lambda ks, entries: len(verify_chunks(ks, chunk, bucket(entries) * padded))
@@ -43,8 +50,8 @@ class _Device:
     def sleep(self, seconds: float) -> None:
         self._now += seconds
 
-    def lookup(self, request: Request, k: int) -> Sequence[int]:
-        return range(k if request.state.runs[request.output_length] >= 0 else 0)
+    def lookup(self, request: Request, k: int) -> tuple[int, Sequence[int]]:
+        return request.state.matches[request.output_length], range(k)
 
     def launch(self, step: list[Work]) -> Callable[[], Outcome]:
         picked = []
@@ -54,8 +61,12 @@ class _Device:
                 if script.epoch != work.epoch:
                     script.epoch, script.position = work.epoch, work.request.output_length
                 start = script.position
-                run = script.runs[start]
-                script.position = start + 1 + (work.k and (run if run < work.k else work.k))
+                if work.branches:
+                    runs = self._tree_runs(script.source, k=work.k, depth=work.depth)
+                    run = runs[start % len(runs)]
+                else:
+                    run = (script.chain_runs if work.depth else script.lookup_runs)[start]
+                script.position = start + 1 + (run if run < work.k else work.k)
                 picked.append(script.tokens[start : script.position])
         load = describe(step)
         draft, score, verify, host = self._timer(load)
@@ -82,38 +93,47 @@ class Simulator:
 
     def __post_init__(self) -> None:
         self._script = cache(self._write_script)
-        self._runs = cache(self.record.runs)
-        self._timer = cache(self.costs.timer)
+        self._lookups = cache(self.record.lookups)
+        self._chain_runs = cache(self.record.chain_runs)
+        self.tree_runs = cache(self.record.tree_runs)
+        self.timer = cache(self.costs.timer)
+        self._pass_costs = cache(self.costs.pass_costs)
 
     def capacity(self, config: EngineConfig) -> Capacity:
         draft = self.footprints[config.draft] if is_model(config.draft) else None
         return divide(config, self.footprints[config.target], draft)
 
-    def run(self, config: EngineConfig, window: Window) -> Run:
+    def run(
+        self,
+        config: EngineConfig,
+        window: Window,
+        observe: Callable[[list[Work], Outcome], None] | None = None,
+    ) -> Run:
         """Raises BudgetError if `config` does not fit its memory."""
-        timer = self._timer(config.draft, config.verify_chunk)
-        device = _Device(timer, config.verify_chunk, self.costs.padded)
-        scheduler = Scheduler(config, self.capacity(config), device, device, self.overlap)
+        device, capacity = _Device(self, config), self.capacity(config)
+        costs = self._pass_costs(config.draft)
+        scheduler = Scheduler(config, capacity, device, device, self.overlap, costs)
+        draft, method = config.draft, config.verification
 
         def make_request(job: Job) -> Request:
-            recorded = self.record.prompts[job.source].params
-            natural = job.params.ignore_eos == recorded.ignore_eos
-            length = job.params.max_tokens or 1
-            script = self._script(job.source, config.draft, config.verification, length, natural)
-            return Request(
-                job.tokens, job.params, _STOP_IDS, None, job.private_from, state=_Script(*script)
-            )
+            natural = job.params.ignore_eos == self.record.prompts[job.source].params.ignore_eos
+            lists = self._script(job.source, draft, method, job.params.max_tokens or 1, natural)
+            script = _Script(job.source, *lists)
+            return Request(job.tokens, job.params, _STOP_IDS, None, job.private_from, state=script)
 
         drive(scheduler, scheduler.step, window.warm_up(), make_request)
+        scheduler.on_step += [observe] if observe else []
         return drive(scheduler, scheduler.step, window, make_request)[0]
 
     def _write_script(
         self, source: int, draft: str, method: str, length: int, natural: bool
-    ) -> tuple[list[int], list[int]]:
-        """An answer for a request of up to `length` tokens. Past the record, it repeats."""
+    ) -> tuple[list[int], list[int], list[int], list[int]]:
+        """For a request of up to `length` tokens. Past the record, it repeats."""
         answer = self.record.answers[source]
+        chain_runs = self._chain_runs(source, draft, method) if is_model(draft) else [0]
         needed = max(length, answer.length) + 2 * (MAX_K + 1)
-        tokens = list(islice(cycle(answer.tokens), needed))
+        lists = answer.tokens, chain_runs, *self._lookups(source)
+        tokens, chain_runs, matches, copies = (list(islice(cycle(x), needed)) for x in lists)
         if natural and answer.stopped:
             tokens[answer.length - 1] = _STOP
-        return tokens, list(islice(cycle(self._runs(source, draft, method)), needed))
+        return tokens, chain_runs, matches, copies

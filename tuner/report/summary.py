@@ -71,11 +71,11 @@ def _knob_text(effect: KnobEffect, value: object) -> str:
 def knob_lines(result: Result) -> list[str]:
     if not result.knobs:
         return [f"{knob}: {result.best[knob]}" for knob in KNOBS]
-    draft, *effects = result.knobs
+    (draft, *effects), best = result.knobs, dict(EngineConfig.parse(result.best))
     used = [effect for effect in effects if effect.status != "unused"]
     return [
         f"draft: {result.best[draft.knob]}",
-        *(_knob_text(e, result.best[e.knob]) for e in used),
+        *(_knob_text(e, best[e.knob]) for e in used),
     ]
 
 

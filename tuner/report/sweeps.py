@@ -23,7 +23,8 @@ def speedups(predictor: Predictor, config: EngineConfig) -> dict[int, dict[int, 
         )
         plain = loaded.predict(config.replace(draft="none")).merit("throughput") or float("inf")
         table[batch] = {
-            k: loaded.predict(config.replace(k=k)).merit("throughput") / plain for k in _KS
+            k: loaded.predict(config.replace(k=k, tree_depth=0)).merit("throughput") / plain
+            for k in _KS
         }
     return table
 

@@ -73,7 +73,7 @@ def trace_notes(workload: Workload, prompts: list[Prompt], context: int) -> list
             notes.append(f"{trace.failed:,} failed requests in {path.name} were left out.")
         if trace.input_tokens.any() or trace.output_tokens.any():
             notes.append(
-                f"Prompts are padded to the lengths in {path.name}, and answers run to its lengths. "
+                f"Prompts are padded to the lengths in {path.name}, and answers run to them. "
                 "Replay cannot model what that does to acceptance; measurement includes it."
             )
     return notes

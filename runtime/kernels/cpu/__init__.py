@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from runtime.config import BLOCK_TOKENS
 from runtime.kernels.cpu import attention, linear, rows, sampling
 from runtime.kernels.interface import Array, Batch, Distribution, Matrix
-from runtime.kernels.reference import ReferenceKernels
+from runtime.kernels.reference import ReferenceKernels, move_slots
 
 _NOTHING = np.empty((0, 0), np.float32)
 
@@ -37,6 +38,7 @@ class CpuKernels(ReferenceKernels):
         )
 
     def embed(self, table: Matrix, tokens: Array) -> Array:
+        numba.set_num_threads(self._threads)  # it holds for one thread, and every pass starts here
         return linear.gather_columns(table.panels, table.affine, tokens)
 
     def linear(self, x: Array, matrix: Matrix) -> Array:
@@ -67,6 +69,11 @@ class CpuKernels(ReferenceKernels):
         return attention.attend(
             queries, cache, layer, starts, context, tables, hidden, self._threads
         )
+
+    def move(self, cache: Array, sources: Tensor, destinations: Tensor) -> None:
+        keys = cache.reshape(*cache.shape[:4], -1, BLOCK_TOKENS)[:, :, 0].swapaxes(-1, -2)
+        for part in (keys, cache[:, :, 1]):
+            move_slots(part, self.adopt(sources), self.adopt(destinations))
 
     def gated(self, gate_up: Array) -> Array:
         return rows.gated(gate_up)

@@ -13,7 +13,7 @@ _tile = tile_product(PANEL_ROWS, BLOCK_TOKENS)
 @njit(cache=True, nogil=True)
 def _weigh(scores: np.ndarray, visible: int, hidden: int) -> float:
     """Turn one query's scores into unnormalised weights, zero past `visible`. Returns their sum."""
-    back = 0
+    back, mask = 0, hidden
     while hidden and back < visible - 1:
         if hidden & 1:
             scores[visible - 2 - back] = -np.inf
@@ -24,7 +24,16 @@ def _weigh(scores: np.ndarray, visible: int, hidden: int) -> float:
         seen[index] = exp(seen[index] - top)
     for index in range(visible, len(scores)):
         scores[index] = 0
-    return total(seen)
+    if not mask:
+        return total(seen)
+    # Summed without the hidden keys, a tree's row gets the very bits that it would in a chain.
+    packed, count = np.empty_like(seen), 0
+    for index in range(visible):
+        back = visible - 2 - index
+        if not (0 <= back < 63 and mask >> back & 1):
+            packed[count] = seen[index]
+            count += 1
+    return total(packed[:count])
 
 
 @njit(cache=True, nogil=True, error_model="numpy")
