@@ -53,7 +53,7 @@ def _run(kernels: Kernels, tested: Kernels, case: Case) -> Iterator[tuple[str, T
     weight = random(100, width, scale=30).round().clamp(-127, 127)
     weight[:, 0] = 127  # so that int8 holds it exactly
     matrix = kernels.pack(
-        (weight / 512).to(tested.dtype), random(100), case.int8 and kernels is tested
+        (weight / 512).to(tested.dtype).split(41), random(100), case.int8 and kernels is tested
     )
     for count in (1, 15):
         yield "linear", release(kernels.linear(adopt(random(count, width)), matrix))

@@ -1,5 +1,6 @@
 """The operations that a backend provides. `reference.py` is their definition."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -48,8 +49,10 @@ class Kernels(Protocol):
 
     def release(self, array: Array) -> Tensor: ...
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, int8: bool = False) -> Matrix:
-        """Prepare `weight` [outputs, inputs] for `linear` and `embed`. It has `nbytes`."""
+    def pack(
+        self, parts: Sequence[Tensor], bias: Tensor | None = None, int8: bool = False
+    ) -> Matrix:
+        """Stack weights [outputs, inputs] for `linear` and `embed`. It has `nbytes`."""
 
     def embed(self, table: Matrix, tokens: Array) -> Array: ...
 

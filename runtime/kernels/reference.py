@@ -1,5 +1,6 @@
 """Every kernel in plain torch: the definition that the fast ones are checked against."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -56,10 +57,12 @@ class ReferenceKernels:
     def release(self, array: Array) -> Tensor:
         return array
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, int8: bool = False) -> Matrix:
+    def pack(
+        self, parts: Sequence[Tensor], bias: Tensor | None = None, int8: bool = False
+    ) -> Matrix:
         assert not int8
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
-        return Dense(weight.to(self.device, self.dtype, copy=True), bias)
+        return Dense(torch.cat([*parts]).to(self.device, self.dtype), bias)
 
     def embed(self, table: Matrix, tokens: Array) -> Array:
         return functional.embedding(tokens, table.weight)

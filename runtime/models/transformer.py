@@ -46,8 +46,7 @@ class Transformer:
         def fuse(prefix: str, inputs: int, parts: dict[str, int], biased: bool = False) -> Matrix:
             weights = [read(f"{prefix}{name}.weight", (n, inputs)) for name, n in parts.items()]
             biases = [read(f"{prefix}{name}.bias", (n,)) for name, n in parts.items() if biased]
-            weight = torch.cat(weights) if len(weights) > 1 else weights[0]
-            return kernels.pack(weight, torch.cat(biases) if biased else None, int8)
+            return kernels.pack(weights, torch.cat(biases) if biased else None, int8)
 
         def layer(prefix: str) -> Layer:
             heads = f"{prefix}self_attn.q_norm", f"{prefix}self_attn.k_norm"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from runtime.step import DRAFT_REREAD, Work
 
 _HOPE = 0.6  # the acceptance assumed before any is seen, with the weight of one token
-_REQUEST_PRIOR_WEIGHT = 12  # a request's own record counts beside this many tokens of everyone's
+_REQUEST_PRIOR_WEIGHT = 40  # a request's own record counts beside this many tokens of everyone's
 _MEMORY = 0.985  # the share of a record that each further token leaves standing
 # Records also fade with every step, back towards hope. So a draft that was dropped is tried again
 # every hundred steps or so, which is how a change for the better is noticed.

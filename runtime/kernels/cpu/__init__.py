@@ -5,6 +5,8 @@ Activations stay numpy arrays from the embedding to the final norm: a torch call
 small draft's whole kernel.
 """
 
+from collections.abc import Sequence
+
 import numba
 import numpy as np
 import torch
@@ -32,10 +34,11 @@ class CpuKernels(ReferenceKernels):
     def release(self, array: Array) -> Tensor:
         return torch.from_numpy(array)
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, int8: bool = False) -> Matrix:
-        return linear.pack(
-            weight.bfloat16() if self.dtype == torch.bfloat16 else weight, bias, int8
-        )
+    def pack(
+        self, parts: Sequence[Tensor], bias: Tensor | None = None, int8: bool = False
+    ) -> Matrix:
+        rounded = [part.bfloat16() if self.dtype == torch.bfloat16 else part for part in parts]
+        return linear.pack(rounded, bias, int8)
 
     def embed(self, table: Matrix, tokens: Array) -> Array:
         numba.set_num_threads(self._threads)  # it holds for one thread, and every pass starts here

@@ -1,5 +1,6 @@
 """Matrix products over weights packed into panels."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ _SLAB_ROWS = 48
 _SLAB_DEPTH = 2048
 _PREFETCH_BYTES = 4096
 _CACHE_LINE = 64
+_FILL_DEPTH = 256  # so that the part of a panel being filled stays in the L1 cache
 
 _tile = tile_product(PANEL_ROWS, PANEL_COLUMNS)
 # A row or two leave too few sums in flight to hide an addition's latency, so they take two panels.
@@ -127,25 +129,44 @@ def gather_columns(panels: np.ndarray, affine: np.ndarray, columns: np.ndarray) 
     return out
 
 
-def pack(weight: Tensor, bias: Tensor | None, int8: bool) -> Panels:
+@njit(cache=True, nogil=True, parallel=only_prange())
+def _fill(panels: np.ndarray, weight: np.ndarray, first: int) -> None:
+    """Write the rows of `weight` as the columns of `panels` from `first` on."""
+    rows, depth = weight.shape
+    for panel in prange(first // PANEL_COLUMNS, -(-(first + rows) // PANEL_COLUMNS)):
+        top = np.int64(panel) * PANEL_COLUMNS - first
+        low, high = max(-top, 0), min(PANEL_COLUMNS, rows - top)
+        for start in range(0, depth, _FILL_DEPTH):
+            for lane in range(low, high):
+                source = weight[top + lane, start : start + _FILL_DEPTH]
+                column = panels[panel, start:, lane]
+                for index in range(len(source)):
+                    column[index] = source[index]
+
+
+def pack(parts: Sequence[Tensor], bias: Tensor | None, int8: bool) -> Panels:
     """bf16 weights stay bf16, and any others become fp32, unless `int8`."""
-    outputs, depth = weight.shape
+    outputs, depth = sum(map(len, parts)), parts[0].shape[1]
     count = -(-outputs // PANEL_COLUMNS)
     affine = np.zeros((2, count * PANEL_COLUMNS if int8 or bias is not None else 0), np.float32)
-    affine[0] = 1
     if bias is not None:
-        affine[1, :outputs] = bias.float().numpy()
-    if int8:
-        scale = (weight.abs().amax(1).float() / 127).clamp(min=1e-30)
-        weight = (weight / scale[:, None]).round_().to(torch.int8)
-        affine[0, :outputs] = scale.numpy()
-    else:
-        weight = weight.view(torch.int16) if weight.dtype == torch.bfloat16 else weight.float()
-    if outputs % PANEL_COLUMNS:
-        weight = torch.nn.functional.pad(weight, (0, 0, 0, -outputs % PANEL_COLUMNS))
+        affine[0], affine[1, :outputs] = 1, bias.float().numpy()
+    bf16 = all(part.dtype == torch.bfloat16 for part in parts)
+    stored = np.dtype(np.int8 if int8 else np.int16 if bf16 else np.float32)
     # numpy asks the kernel for huge pages, which saves a TLB miss every 4 KiB of weights.
-    memory = np.empty(weight.nbytes + _CACHE_LINE, np.uint8)
-    aligned = memory[-memory.ctypes.data % _CACHE_LINE :][: weight.nbytes]
-    panels = torch.from_numpy(aligned).view(weight.dtype).view(count, depth, PANEL_COLUMNS)
-    panels.copy_(weight.view(count, PANEL_COLUMNS, depth).transpose(1, 2))
-    return Panels(panels.numpy(), affine, outputs)
+    size = count * depth * PANEL_COLUMNS * stored.itemsize
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    aligned = memory[-memory.ctypes.data % _CACHE_LINE :][:size]
+    panels = aligned.view(stored).reshape(count, depth, PANEL_COLUMNS)
+    panels[-1] = 0
+    first = 0
+    for part in parts:
+        if int8:
+            scale = (part.abs().amax(1).float() / 127).clamp(min=1e-30)
+            affine[0, first : first + len(part)] = scale.numpy()
+            part = (part / scale[:, None]).round_().to(torch.int8)
+        else:
+            part = part.view(torch.int16) if bf16 else part.float()
+        _fill(panels, part.numpy(), first)
+        first += len(part)
+    return Panels(panels, affine, outputs)
