@@ -4,11 +4,18 @@ from collections.abc import Callable
 
 import streamlit as st
 
-from dashboard.views import study
+from dashboard.views import acceptance, export, production, study, trade_offs, what_if
 from dashboard.widgets import conclusion
 from runtime.errors import UserError
 
-PAGES = {"Study": study.render}
+PAGES = {
+    "Study": study.render,
+    "Trade-offs": trade_offs.render,
+    "Acceptance": acceptance.render,
+    "What if": what_if.render,
+    "Production": production.render,
+    "Export": export.render,
+}
 
 
 def _page(title: str, render: Callable[[], None]) -> st.Page:

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from functools import cached_property
 from pathlib import Path
 
 import pandas as pd
@@ -11,6 +12,7 @@ from tuner.replay.predictor import Predictor
 from tuner.report.findings import Findings, trial_frame
 from tuner.store import StudyFolder
 from tuner.trials import read_trials
+from tuner.watch import history
 
 
 def study_path() -> Path:
@@ -57,7 +59,7 @@ class CachedFindings(Findings):
     def trials(self) -> pd.DataFrame:
         return _trials(self.folder.path, self.name).read()
 
-    @property
+    @cached_property
     def predictor(self) -> Predictor | None:
         path, file = self.folder.path, self.predictor_file
         return _predictor(path, file, stamp(path / file))
@@ -65,7 +67,8 @@ class CachedFindings(Findings):
     @property
     def version(self) -> tuple:
         """It changes when anything but the progress bar would."""
-        files = (self.folder.database, self.folder.path / self.predictor_file)
+        folder = self.folder
+        files = folder.database, folder.path / self.predictor_file, folder.path / history.FILE
         rounds = [finalist.rounds for finalist in self.finalists]
         return self.name, bool(self.result), rounds, *map(stamp, files)
 

@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from html import escape
 from typing import Any, TypeVar
 
+import pandas as pd
 import plotly.graph_objects as go
 import streamlit as st
 
 from dashboard.data import CachedFindings, load
+from tuner.report.html import bullets
 
 T = TypeVar("T")
 
@@ -20,17 +22,25 @@ def conclusion(sentence: str) -> None:
     )
 
 
-def lines(items: Sequence[str]) -> None:
-    st.html(f"<ul>{''.join(f'<li>{escape(item)}</li>' for item in items)}</ul>")
+def lines(items: list[str]) -> None:
+    st.html(bullets(items))
+
+
+def table(frame: pd.DataFrame) -> None:
+    style = "<style>.facts :is(td, th) {padding: .25em 2em .25em 0; text-align: left}</style>"
+    st.html(style + frame.to_html(border=0, classes="facts"))
 
 
 def chart(figure: go.Figure, key: str) -> None:
     st.plotly_chart(figure, key=key, config={"displaylogo": False})
 
 
-def side_by_side(**figures: go.Figure) -> None:
-    for column, (key, figure) in zip(st.columns(len(figures)), figures.items(), strict=True):
-        with column:
+def grid(figures: dict[str, go.Figure]) -> None:
+    """Two to a row."""
+    for index, (key, figure) in enumerate(figures.items()):
+        if index % 2 == 0:
+            columns = st.columns(2, gap="large")
+        with columns[index % 2]:
             chart(figure, key)
 
 

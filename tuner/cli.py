@@ -22,6 +22,7 @@ app = typer.Typer(
 ConfigFile = Annotated[
     Path, Argument(metavar="CONFIG", help="An engine config, such as tuned.yaml.")
 ]
+Folder = Annotated[Path, Argument(metavar="DIR", help="A study's folder.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Port = Annotated[int, Option(min=0, max=65535)]
 
@@ -45,13 +46,57 @@ def run(
 
 @app.command()
 def dashboard(
-    folder: Annotated[Path, Argument(metavar="DIR")] = DEFAULT_FOLDER, port: Port = 8501
+    folder: Folder = DEFAULT_FOLDER, port: Port = 8501
 ) -> None:
     """Show a study in the browser, live while it runs."""
     from tuner.commands.dashboard import dashboard_process
 
     with dashboard_process(folder, port) as process:
         raise typer.Exit(process.wait())
+
+
+@app.command()
+def report(
+    folder: Folder,
+    output: Annotated[Path | None, Option(help="[default: DIR/report.html]")] = None,
+    with_text: Annotated[bool, Option("--with-text", help="Include one answer's text.")] = False,
+) -> None:
+    """Write a study's findings as one HTML file that needs no network."""
+    from tuner.report.html import write_report
+
+    print(write_report(folder, output or folder / "report.html", with_text))
+
+
+@app.command()
+def export(
+    folder: Folder,
+    to: Annotated[str, Option(help="vllm, aphrodite, sglang, llama.cpp or trtllm.")],
+    output: Annotated[Path | None, Option(help="[default: standard output]")] = None,
+    unverified: Annotated[bool, Option("--unverified", help="Though not measured on it.")] = False,
+) -> None:
+    """Write a study's winner as another engine takes it."""
+    from tuner.commands.export import export_study
+
+    export_study(folder, to, output, unverified)
+
+
+@app.command()
+def watch(
+    urls: Annotated[list[str], Argument(metavar="URL...", help="Replicas of one deployment.")],
+    study: Annotated[Path | None, Option(metavar="DIR", help="Compare with this study.")] = None,
+    once: Annotated[bool, Option("--once", help="Report totals since the engine started.")] = False,
+    prometheus: Annotated[bool, Option("--prometheus", help="URL is a Prometheus server.")] = False,
+    interval: Annotated[float, Option(min=0.1, help="Seconds between looks.")] = 10,
+    window: Annotated[float, Option(min=1, max=3600, help="Seconds that a look covers.")] = 300,
+    api_key: Annotated[str | None, Option(envvar="TUNER_WATCH_KEY")] = None,
+    as_json: Folder = Annotated[Path, Argument(metavar="DIR", help="A study's folder.")]
+AsJson = False,
+) -> None:
+    """See whether speculation is still paying off in production."""
+    from tuner.commands.watch import watch as look
+    from tuner.watch.scrape import Source
+
+    look([Source(url, prometheus, api_key) for url in urls], study, once, as_json, interval, window)
 
 
 @app.command()
@@ -69,7 +114,8 @@ def serve(
 
 
 @app.command()
-def bench(config: ConfigFile, study: Path, as_json: AsJson = False) -> None:
+def bench(config: ConfigFile, study: Path, as_json: Folder = Annotated[Path, Argument(metavar="DIR", help="A study's folder.")]
+AsJson = False) -> None:
     """Measure one config on a study's workload."""
     from tuner.commands.bench import bench_config
 
@@ -83,7 +129,8 @@ def verify(
     count: Annotated[int, Option(min=1, max=2048, help="How many prompts to sample.")] = 8,
     max_tokens: Annotated[int, Option(min=1)] = 48,
     min_acceptance: Annotated[float, Option(min=0, max=1, help="Fail below this rate.")] = 0,
-    as_json: AsJson = False,
+    as_json: Folder = Annotated[Path, Argument(metavar="DIR", help="A study's folder.")]
+AsJson = False,
 ) -> None:
     """Check that a config gives the same answers with and without speculation."""
     from tuner.commands.verify import verify_config
@@ -92,7 +139,8 @@ def verify(
 
 
 @app.command()
-def workload(file: Path, as_json: AsJson = False) -> None:
+def workload(file: Path, as_json: Folder = Annotated[Path, Argument(metavar="DIR", help="A study's folder.")]
+AsJson = False) -> None:
     """Show what is read from a prompt file or a trace."""
     from tuner.commands.workload import show_workload
 

@@ -112,6 +112,10 @@ class Result(BaseModel):
         return next((f for f in self.finalists if f.config == self.best), None)
 
     @property
+    def exportable(self) -> list[Finalist]:
+        return [f for f in self.finalists if f.measured is not None and not f.equality.faults]
+
+    @property
     def baseline(self) -> Finalist | None:
         plain = [f for f in self.finalists if f.config["draft"] == "none"]
         return self.winner if self.winner in plain else next(iter(plain), None)

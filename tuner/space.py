@@ -75,7 +75,9 @@ class Space:
             if (off := choices["off_from"]) != NEVER:
                 schedule = {batch: k for batch, k in schedule.items() if batch < off} | {off: 0}
             knobs["k"] = schedule
-        return self._base.replace(**knobs)
+        config = self._base.replace(**knobs)
+        deepest = config.max_k  # a tree cannot be deeper than it has nodes
+        return config.replace(tree_depth=deepest) if config.tree_depth > deepest else config
 
 
 def _nearest(values: list[Any], wanted: Any) -> Any:

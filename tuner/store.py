@@ -45,9 +45,15 @@ def replace_file(path: Path, content: bytes) -> None:
         ) from error
 
 
+def commented(text: str) -> str:
+    """Comment lines for YAML or a shell, whatever `text` holds."""
+    lines = ("".join(filter(str.isprintable, line)) for line in text.splitlines())
+    return "".join(f"# {line}\n" for line in lines)
+
+
 def yaml_text(data: Any, comment: str = "") -> str:
     text = io.StringIO()
-    text.writelines(f"# {line}\n" for line in comment.splitlines())
+    text.write(commented(comment))
     write_yaml(data, text)
     return text.getvalue()
 

@@ -5,8 +5,8 @@ import time
 import streamlit as st
 
 from dashboard.data import CachedFindings, load
-from dashboard.widgets import chart, conclusion, follow, lines, side_by_side
-from tuner.report import charts
+from dashboard.widgets import chart, conclusion, follow, grid, lines
+from tuner.report import charts, sections
 from tuner.report.summary import headline, knob_lines, reasons
 from tuner.scoring import UNITS
 
@@ -16,15 +16,12 @@ _PHASES = ("load", "record", "profile", "search", "confirm")
 def render() -> None:
     findings = load()
     follow(findings, _render_progress)
-    trials, result, objective = findings.trials, findings.result, findings.objective
-    if not len(trials):
+    result = findings.result
+    if not len(findings.trials):
         return
     _render_figures(findings)
-    figures = {"history": charts.history(trials, objective)}
-    if findings.finalists:
-        figures["finalists"] = charts.predicted_and_measured(findings.finalists, objective)
-    side_by_side(**figures)
-    left, right = st.columns(2)
+    grid(sections.overview(findings).figures)
+    left, right = st.columns(2, gap="large")
     if recorded := findings.acceptance:
         with left:
             chart(charts.acceptance_by_position(recorded, findings.finalists), "positions")

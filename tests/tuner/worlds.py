@@ -8,7 +8,12 @@ from tuner.replay.costs import CostModel
 from tuner.replay.predictor import Predictor
 from tuner.replay.record import Answer, Guesses, Record
 from tuner.replay.simulator import Simulator
+from tuner.report.findings import Findings
+from tuner.result import Finalist, Interval, Result
+from tuner.search import Search
+from tuner.space import Space
 from tuner.spec import Study
+from tuner.store import StudyFolder
 from tuner.workload.corpus import Prompt
 
 # The target takes 100 ms for up to 8 rows, and 10 ms for each further one. The draft takes 5 ms.
@@ -44,3 +49,37 @@ def world(match=0.8, prompt_tokens=20, **study):
     }
     spec = Study.parse({"target": "t", "memory": "1GiB", **study})
     return Predictor(spec, spec.base_config, 4096, Simulator(record, COSTS, FOOTPRINTS, False))
+
+
+def finished_study(path, predictor, best, trials=30):
+    """A study folder whose winner is `best`, with replay's figures standing as measured ones."""
+    folder = StudyFolder(path)
+    search = Search(
+        folder, "s", Space(predictor.study, predictor.base, 1, sampled=False), predictor
+    )
+    search.run(trials, lambda: True)
+    score = predictor.predict(best)
+    value, figures = score.values["throughput"], score.loads
+    winner = Finalist(
+        config=best.as_dict(),
+        predicted=value,
+        measured=value,
+        predicted_figures=figures,
+        measured_figures=figures,
+    )
+    facts = {
+        "hardware": "made up",
+        "versions": {},
+        "revisions": {"t": "aaa", "d": "bbb"},
+        "seeds": {},
+    }
+    verdict = "no_speculation" if best.draft == "none" else "speculate"
+    outcome = {
+        "verdict": verdict,
+        "best": best.as_dict(),
+        "speedup": Interval(value=2),
+        "finalists": [winner],
+    }
+    folder.write("studies/s/replay.json", Predictor, predictor)
+    folder.publish(Result(study="s", objective="throughput", seconds=1, **outcome, **facts), "")
+    return Findings.of(path)

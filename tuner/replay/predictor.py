@@ -17,6 +17,7 @@ from tuner.workload.traffic import Window, make_window
 # Long enough to show a queue growing, and short enough for a trial to take milliseconds.
 _OPEN_LOOP_REQUESTS = 120, 1000
 _TRACE_WINDOWS = 3
+_KEPT_VARIANTS = 32
 
 
 @dataclass
@@ -29,6 +30,7 @@ class Predictor:
     simulator: Simulator
 
     def __post_init__(self) -> None:
+        self._variants: dict[str, Predictor] = {}
         self._scores: dict[str, Score] = {}
         self._windows: dict[tuple[Load, int | None], list[Window]] = {}
 
@@ -58,7 +60,12 @@ class Predictor:
             objective=objective or self.study.objectives,
             slo=self.study.slo if slo is None else slo,
         )
-        return replace(self, study=study)
+        key = study.model_dump_json()
+        if key not in self._variants:
+            if len(self._variants) >= _KEPT_VARIANTS:
+                self._variants.clear()
+            self._variants[key] = replace(self, study=study)
+        return self._variants.get(key) or replace(self, study=study)
 
     def windows(self, load: Load, size: int | None = None) -> list[Window]:
         """Enough to use every recorded prompt, and to speak for every percentile of the SLO."""

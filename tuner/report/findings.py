@@ -1,6 +1,7 @@
 """What a study folder holds at this moment, finished or not."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -80,13 +81,23 @@ class Findings:
     def predictor_file(self) -> str:
         return f"studies/{self.name}/replay.json"
 
-    @property
+    @cached_property
     def predictor(self) -> Predictor | None:
         return self.folder.read(self.predictor_file, Predictor)
 
     @property
     def trials(self) -> pd.DataFrame:
         return trial_frame(read_trials(self.folder, self.name))
+
+    @property
+    def loads(self) -> list[str]:
+        return [str(load) for load in self.predictor.study.workload.loads] if self.predictor else []
+
+    @property
+    def latency_metrics(self) -> list[str]:
+        """Those of the SLO first."""
+        limited = self.predictor.study.slo if self.predictor else {}
+        return list(dict.fromkeys([*limited, "e2e_p95", "ttft_p95", "tpot_p95"]))
 
     @property
     def acceptance(self) -> list[Acceptance]:

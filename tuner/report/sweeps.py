@@ -23,14 +23,14 @@ def speedups(predictor: Predictor, config: EngineConfig) -> dict[int, dict[int, 
         )
         plain = loaded.predict(config.replace(draft="none")).merit("throughput") or float("inf")
         table[batch] = {
-            k: loaded.predict(config.replace(k=k, tree_depth=0)).merit("throughput") / plain
+            k: loaded.predict(config.replace(k=k, tree_depth=0, copy_from=0)).merit("throughput")
+            / plain
             for k in _KS
         }
     return table
 
 
-def speedup_map(predictor: Predictor, config: EngineConfig) -> go.Figure:
-    table = speedups(predictor, config)
+def speedup_map(table: dict[int, dict[int, float]], draft: str) -> go.Figure:
     heat = go.Heatmap(
         x=[str(batch) for batch in table],
         y=[str(k) for k in _KS],
@@ -44,7 +44,7 @@ def speedup_map(predictor: Predictor, config: EngineConfig) -> go.Figure:
     )
     axes = {"xaxis": {"type": "category"}, "yaxis": {"type": "category"}}
     return figure(
-        f"Predicted speedup with {draft_name(config.draft)}",
+        f"Predicted speedup with {draft_name(draft)}",
         "requests at a time",
         "k",
         heat,

@@ -35,7 +35,7 @@ class Panels(NamedTuple):
 
 
 @njit(cache=True, nogil=True)
-def _multiply_panels(
+def multiply_panels(
     out: np.ndarray, tiles: np.ndarray, panels: np.ndarray, first: int, last: int
 ) -> None:
     rows, columns = out.shape
@@ -109,7 +109,7 @@ def multiply(x: np.ndarray, panels: np.ndarray, affine: np.ndarray, threads: int
     out = np.zeros((rows, count * PANEL_COLUMNS), np.float32)
     for part in prange(threads):
         index = np.int64(part)
-        _multiply_panels(
+        multiply_panels(
             out, tiles, panels, count * index // threads, count * (index + 1) // threads
         )
     if affine.size:

@@ -1,0 +1,31 @@
+"""Where drafts are accepted, and one answer token by token."""
+
+import streamlit as st
+
+from dashboard.data import load
+from dashboard.widgets import choice, conclusion, follow, grid
+from tuner.report import sections
+from tuner.report.answers import coloured_answer
+from tuner.space import short_name
+
+
+def render() -> None:
+    findings = load()
+    section, predictor, lead = sections.acceptance(findings), findings.predictor, findings.lead
+    conclusion(section.conclusion)
+    grid(section.figures)
+    if predictor and lead:
+        st.subheader("One recorded answer, as replay would produce it")
+        prompts = predictor.simulator.record.prompts
+        first, second = st.columns(2)
+        with first:
+            index = choice(
+                "Answer",
+                "answer",
+                range(len(prompts)),
+                show=lambda i: f"{i + 1}: {prompts[i].category}",
+            )
+        with second:
+            draft = choice("Draft", "draft", predictor.study.drafts, lead.draft, short_name)
+        st.html(coloured_answer(predictor, lead.replace(draft=draft), index))
+    follow(findings)

@@ -1,0 +1,53 @@
+"""Take a measured config or the trials away, and compare with another study."""
+
+from pathlib import Path
+
+import streamlit as st
+
+from dashboard.data import CachedFindings, load
+from dashboard.widgets import choice, conclusion, entry, table
+from runtime.config import EngineConfig
+from tuner.engines import ENGINES
+from tuner.export import export_text
+from tuner.report.charts import finalist_names
+from tuner.report.compare import compare_studies
+from tuner.report.findings import Findings, trials_csv
+from tuner.report.summary import provenance
+from tuner.result import Result
+from tuner.store import yaml_text
+
+
+def render() -> None:
+    findings = load()
+    if findings.result and findings.result.exportable:
+        _render_config(findings, findings.result)
+    else:
+        conclusion("A config can be exported once the study has measured it and ended.")
+    if len(trials := findings.trials):
+        st.download_button(
+            f"Download all {len(trials):,} trials as CSV", lambda: trials_csv(trials), "trials.csv"
+        )
+    st.subheader("Compare with another study")
+    if other := entry("Its folder", "other", "").strip():
+        table(compare_studies(findings, Findings.of(Path(other).expanduser())))
+
+
+def _render_config(findings: CachedFindings, result: Result) -> None:
+    top, finalists = st.container(), result.exportable
+    names = finalist_names(finalists)
+    winner = next((i for i, finalist in enumerate(finalists) if finalist.config == result.best), 0)
+    first, second = st.columns(2)
+    with first:
+        index = choice("Measured config", "config", range(len(names)), winner, names.__getitem__)
+    with second:
+        engine = choice("Engine", "engine", ["builtin", *ENGINES])
+    config = EngineConfig.parse(finalists[index].config)
+    if engine == "builtin":
+        name, text = "tuned.yaml", yaml_text(config.as_dict(), provenance(result))
+    else:
+        name, text = ENGINES[engine].file_name, export_text(findings, ENGINES[engine], config)
+    with top:
+        standing = "as it was measured" if engine == "builtin" else "unverified on that engine"
+        conclusion(f"This is {names[index]}, for {engine}, {standing}.")
+    st.code(text, "yaml" if name.endswith("yaml") else "bash", wrap_lines=True)
+    st.download_button(f"Download {name}", text, name)

@@ -1,0 +1,13 @@
+"""What `tuner watch` has seen, against the study."""
+
+from dashboard.data import load
+from dashboard.widgets import conclusion, follow, grid
+from tuner.report import sections
+
+
+def render() -> None:
+    findings = load()
+    section = sections.production(findings)
+    conclusion(section.conclusion)
+    grid(section.figures)
+    follow(findings)

@@ -1,0 +1,96 @@
+"""How near each phase of a step comes to what this CPU can do.
+
+python -m experiments.benchmarks.roofline
+"""
+
+import json
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+
+from runtime import Engine, EngineConfig, SamplingParams
+from runtime.execution.probe import Probe, time_probes
+from runtime.kernels.cpu import linear
+from runtime.kernels.cpu.scalars import total
+from tuner.spec import BUILT_IN_TARGET
+
+DRAFT = BUILT_IN_TARGET.replace("1.7B", "135M")
+STEPS = {
+    "target, 1 row": [Probe(96)],
+    "target, 6 rows": [Probe(96, 1, 5)],
+    "target, 8 requests": [Probe(96)] * 8,
+    "target, 32 requests": [Probe(96)] * 32,
+    "target, prefill of 96": [Probe(96, 96)],
+    "target, 96 rows at a context of 2,000": [Probe(2000, 96)],
+    "target, 1 row at a context of 2,000": [Probe(2000)],
+    "draft, 5 passes": [Probe(96, 1, 5, 2)],
+}
+
+
+def on_every_core(work: Callable[[int], object]) -> float:
+    """The least of five times."""
+    threads, times = torch.get_num_threads(), []
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(5):
+            start = time.perf_counter()
+            list(pool.map(work, range(threads)))
+            times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def limits() -> tuple[float, float]:
+    """Bytes read per second, and fp32 operations per second on data that stays in the cache."""
+    threads = torch.get_num_threads()
+    memory = np.ones((threads, 2**29 // threads), np.float32)
+    bandwidth = memory.nbytes / on_every_core(lambda thread: total(memory[thread]))
+    weights, rows, repeats = (
+        linear.pack([torch.ones(256, 256)], None, False),
+        np.ones((480, 256), "f"),
+        200,
+    )
+
+    def multiply(_: int) -> None:
+        tiles = np.ones((len(rows) // linear.PANEL_ROWS, 256, linear.PANEL_ROWS), np.float32)
+        out = np.zeros_like(rows)
+        for _ in range(repeats):
+            linear.multiply_panels(out, tiles, weights.panels, 0, len(weights.panels))
+
+    return bandwidth, 2 * rows.size * 256 * repeats * threads / on_every_core(multiply)
+
+
+def main() -> None:
+    engine = Engine(
+        EngineConfig(target=BUILT_IN_TARGET, draft=DRAFT, k=5, device="cpu", memory="1GiB")
+    )
+    engine.arena.zero_()
+    bandwidth, flops = limits()
+    report: dict = {"GB/s": bandwidth / 1e9, "GFLOP/s": flops / 1e9}
+    for name, probes in STEPS.items():
+        drafting = name.startswith("draft")
+        model = engine.library.load(DRAFT if drafting else BUILT_IN_TARGET)
+        shape, footprint = model.shape, model.footprint
+        head = shape.vocabulary * shape.width
+        body = footprint.weight_bytes / (1 if drafting else 2) - head
+        read = footprint.weight_bytes + sum(p.length for p in probes) * footprint.block_bytes / 16
+        operations = 0.0
+        for length, rows, k, _ in probes:
+            rows, picks = (1, 1) if drafting else (rows + k, k + 1)
+            attention = 2 * shape.layers * shape.heads * shape.head_size * (length - rows / 2)
+            operations += 2 * (rows * (body + attention) + picks * head)
+        least = max(read / bandwidth, operations / flops) * (probes[0].k if drafting else 1)
+        scheduler, params = engine.scheduler, SamplingParams(temperature=0)
+        _, samples = time_probes(
+            scheduler.executor, probes, params, scheduler.capacity, drafting, 1
+        )
+        seconds = float(np.median([sum(sample) for sample in samples[1:]]))
+        report[name] = (
+            f"{seconds * 1000:.0f} ms; roofline {least * 1000:.0f} ms, {least / seconds:.0%}"
+        )
+    print(json.dumps(report, indent=2))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,106 @@
+import subprocess
+
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from ruamel.yaml import YAML
+
+from runtime import EngineConfig, UserError
+from tests.tuner.worlds import finished_study, world
+from tuner.commands.export import export_study
+from tuner.engines import ENGINES
+from tuner.engines.adapter import Export
+from tuner.export import export_text
+from tuner.report.findings import trials_csv
+
+read = YAML(typ="safe").load
+
+
+@pytest.fixture(scope="module")
+def findings(tmp_path_factory):
+    predictor = world()
+    best = predictor.base.replace(draft="d", k={1: 5, 8: 2, 32: 0}, prefill_chunk=128)
+    return finished_study(tmp_path_factory.mktemp("study"), predictor, best)
+
+
+def run_script(script, folder):
+    """The arguments that it gives llama-server."""
+    (folder / "llama-server").write_text('#!/bin/sh\nprintf "%s\\n" "$@"')
+    (folder / "llama-server").chmod(0o755)
+    env = {"PATH": str(folder), "TARGET_GGUF": "a b.gguf", "DRAFT_GGUF": "d.gguf"}
+    done = subprocess.run(
+        ["/bin/sh", "-c", script], env=env, capture_output=True, text=True, check=True
+    )
+    assert not done.stderr
+    return done.stdout.splitlines()
+
+
+@pytest.mark.parametrize("engine", ["vllm", "aphrodite"])
+def test_vllm_takes_the_schedule_as_ranges_and_pins_revisions(engine, findings):
+    exported = read(export_text(findings, ENGINES[engine]))
+    assert exported["speculative-config"] == {
+        "method": "draft_model",
+        "model": "d",
+        "revision": "bbb",
+        "num_speculative_tokens": 5,
+        "num_speculative_tokens_per_batch_size": [[1, 7, 5], [8, 31, 2], [32, 128, 0]],
+    }
+    assert (exported["revision"], exported["max-num-batched-tokens"], exported["max-num-seqs"]) == (
+        "aaa",
+        128,
+        63,
+    )
+
+
+def test_tensorrt_takes_the_schedule_by_upper_bounds(findings):
+    speculation = read(export_text(findings, ENGINES["trtllm"]))["speculative_config"]
+    assert (speculation["max_draft_len"], speculation["draft_len_schedule"]) == (
+        5,
+        {7: 5, 31: 2, 128: 0},
+    )
+
+
+def test_an_engine_without_schedules_gets_the_best_fixed_k_and_is_told(findings, tmp_path):
+    text = export_text(findings, ENGINES["sglang"])
+    assert "Left out, as sglang lacks them: this k schedule" in text
+    assert [
+        read(text)[f"speculative-{key}"] for key in ("num-steps", "eagle-topk", "num-draft-tokens")
+    ] == [7, 1, 8]
+    arguments = " ".join(run_script(export_text(findings, ENGINES["llama.cpp"]), tmp_path))
+    assert "--spec-type draft-simple --spec-draft-n-max 7 --model-draft d.gguf" in arguments
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_no_speculation_is_exported_switched_off(engine, findings):
+    text = export_text(findings, ENGINES[engine], findings.predictor.base)
+    assert not [line for line in text.splitlines() if "spec" in line and not line.startswith("#")]
+
+
+def test_an_export_not_measured_on_its_engine_needs_the_flag(findings, tmp_path):
+    with pytest.raises(UserError, match="--unverified"):
+        export_study(findings.folder.path, "vllm", tmp_path / "v.yaml", unverified=False)
+    assert not (tmp_path / "v.yaml").exists()
+    export_study(findings.folder.path, "VLLM", tmp_path / "v.yaml", unverified=True)
+    assert "Measured on made up" in (tmp_path / "v.yaml").read_text()
+
+
+@given(st.text("a #:'\"\n\r\x85$(`)&*!-{", min_size=1).map(lambda text: f"m{text}m"))
+def test_model_names_stay_data(tmp_path_factory, name):
+    export = Export(EngineConfig(target=name, draft=name), f"About {name}", {})
+    assert read(ENGINES["vllm"].write(export))["speculative-config"]["model"] == name
+    assert read(ENGINES["sglang"].write(export))["model-path"] == name
+    assert read(ENGINES["trtllm"].write(export))["speculative_config"]["speculative_model"] == name
+    assert run_script(ENGINES["llama.cpp"].write(export), tmp_path_factory.mktemp("sh"))[:2] == [
+        "--model",
+        "a b.gguf",
+    ]
+
+
+def test_formulas_stay_text_in_the_trials_csv():
+    frame = pd.DataFrame({"draft": ["=1+1", " @x", "a-b"], "value": [-1.5, 2, 3]})
+    assert trials_csv(frame).splitlines()[1:] == [
+        "'=1+1,-1.5,predicted",
+        "' @x,2.0,predicted",
+        "a-b,3.0,predicted",
+    ]

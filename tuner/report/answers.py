@@ -1,0 +1,35 @@
+"""One recorded answer, with each token coloured by how speculation would produce it."""
+
+from html import escape
+
+from runtime.config import EngineConfig
+from tuner.insights import walk
+from tuner.replay.predictor import Predictor
+
+# Underlines tell the kinds apart without their colours.
+_STYLES = {
+    "accepted": "background:#009E7340",
+    "corrected": "background:#D55E0050;text-decoration:underline wavy",
+    "bonus": "background:#0072B250;text-decoration:underline",
+    "undrafted": "background:#8A8F9830",
+}
+
+
+def token_kinds(steps: list[tuple[int, int]]) -> list[str]:
+    kinds = ["undrafted"]  # the prefill's
+    for drafted, accepted in steps:
+        last = "undrafted" if not drafted else "bonus" if accepted == drafted else "corrected"
+        kinds += ["accepted"] * accepted + [last]
+    return kinds
+
+
+def coloured_answer(predictor: Predictor, config: EngineConfig, index: int) -> str:
+    def span(kind: str, text: str) -> str:
+        return (
+            f'<span class="{kind}" style="{_STYLES[kind]};border-radius:3px">{escape(text)}</span>'
+        )
+
+    pieces = predictor.simulator.record.answers[index].pieces
+    tokens = "".join(map(span, token_kinds(walk(predictor, config, index)), pieces))
+    key = " ".join(span(kind, kind) for kind in _STYLES)
+    return f'<p>{key}</p><div class="answer" style="white-space:pre-wrap;line-height:1.7">{tokens}</div>'

@@ -1,0 +1,54 @@
+"""Charts of `tuner watch`'s history."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+import plotly.graph_objects as go
+
+from tuner.report.style import COLOURS, GREY, figure
+from tuner.watch.signals import Signals
+
+
+def production_charts(looks: Sequence[Signals], tuned: dict[str, float]) -> dict[str, go.Figure]:
+    """`tuned` holds the figures that the study measured for its winner."""
+    times = [datetime.fromtimestamp(look.time, UTC) for look in looks]
+
+    def chart(
+        title: str, unit: str, values: list[float | None], level: float | None = None
+    ) -> go.Figure:
+        line = go.Scatter(
+            x=times, y=values, mode="lines", name="measured", line={"color": COLOURS[0]}
+        )
+        drawn = figure(title, "time (UTC)", unit, line, yaxis={"rangemode": "tozero"}, height=300)
+        if level is not None:
+            drawn.add_hline(level, line={"color": GREY}, annotation_text="measured in the study")
+        return drawn
+
+    acceptance = chart(
+        "Acceptance length", "tokens per step", [look.acceptance_length for look in looks]
+    )
+    expected = [look.expected_acceptance_length for look in looks]
+    acceptance.add_scatter(
+        x=times, y=expected, mode="lines", name="predicted", line={"color": GREY, "dash": "dash"}
+    )
+    drifted = [look.acceptance_length if "drift" in look.alerts else None for look in looks]
+    acceptance.add_scatter(
+        x=times, y=drifted, mode="markers", name="drift", marker={"color": COLOURS[-1], "size": 5}
+    )
+    per_token = [look.mean_seconds.get("tpot") for look in looks]
+    return {
+        "acceptance": acceptance,
+        "throughput": chart("Throughput", "tokens/s", [look.tokens_per_second for look in looks]),
+        "batch": chart(
+            "Batch size", "requests", [look.batch for look in looks], tuned.get("batch")
+        ),
+        "tpot": chart("Mean time per output token", "seconds", per_token, tuned.get("tpot_p50")),
+    }
+
+
+def production_conclusion(latest: Signals) -> str:
+    advice = latest.recommendation
+    change = (
+        f" Set k to {advice.k}, for a predicted {advice.predicted_gain:.2f}x." if advice else ""
+    )
+    return latest.conclusion + change

@@ -1,0 +1,1 @@
+"""Is speculation still paying off? Reads any engine's metrics into one vocabulary, and judges."""

@@ -1,0 +1,34 @@
+"""What `tuner watch` has seen, on disk: a line for each look, and never more than a fixed size."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from runtime.errors import UserError
+from tuner.store import replace_file
+from tuner.watch.signals import Signals
+
+FILE = "watch.jsonl"
+MAX_BYTES = 16 * 2**20  # about three days at the usual interval
+
+
+def append(path: Path, signals: Signals) -> None:
+    try:
+        # The break comes first, so that a line cut short by a crash spoils no other.
+        with path.open("a") as file:
+            file.write(f"\n{signals.model_dump_json(exclude_defaults=True)}")
+        if path.stat().st_size > MAX_BYTES:
+            replace_file(path, path.read_bytes()[-MAX_BYTES // 2 :].partition(b"\n")[2])
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def read(path: Path, most: int) -> list[Signals]:
+    """At most about `most` looks, spread evenly, and always the latest."""
+    lines = path.read_bytes().splitlines() if path.is_file() else []
+    looks = []
+    for line in lines[: -2 : len(lines) // most + 1] + lines[-2:]:
+        with suppress(ValidationError):
+            looks.append(Signals.model_validate_json(line))
+    return looks

@@ -1,0 +1,120 @@
+"""Production against what a study measured and predicts."""
+
+import numpy as np
+from scipy.optimize import brentq
+
+from runtime.config import EngineConfig, is_model
+from runtime.errors import UserError
+from tuner.insights import walk
+from tuner.replay.costs import StepLoad
+from tuner.report.findings import Findings
+from tuner.scoring import requests_to_prove
+from tuner.spec import Limit
+from tuner.watch.scrape import Reading
+from tuner.watch.signals import Recommendation, Signals
+
+_ENOUGH_TOKENS = 200
+_DRIFT_ERRORS = 3  # standard errors, and also
+_DRIFT_SHARE = 0.1  # this share of the acceptance length
+_LOAD_FACTOR = 2
+_WORTH_CHANGING = 1.03
+
+
+def tokens_per_step(chance: float, k: float) -> float:
+    """If each draft token stands with the same `chance`."""
+    return (1 - chance ** (k + 1)) / (1 - chance)
+
+
+def chance_of(length: float, k: float) -> float:
+    """The inverse of `tokens_per_step`."""
+    high = 1 - 1e-6
+    wanted = min(max(length, 1), tokens_per_step(high, k))
+    return brentq(lambda chance: tokens_per_step(chance, k) - wanted, 0, high)
+
+
+def slo_state(reading: Reading, limit: Limit) -> str:
+    buckets = reading.indexed(f"{limit.metric}_bucket")
+    if not buckets:
+        return "not exported"
+    total = buckets[-1][1]
+    if total < requests_to_prove(limit):
+        return "too few requests"
+    upper = next(bound for bound, count in buckets if count >= total * limit.percentile / 100)
+    lower = max((bound for bound, _ in buckets if bound < upper), default=0)
+    if upper <= limit.seconds:
+        return "met"
+    return "missed" if lower >= limit.seconds else f"unresolved: between {lower:g} and {upper:g} s"
+
+
+class Judge:
+    def __init__(self, findings: Findings) -> None:
+        result, predictor = findings.result, findings.predictor
+        if not result or not predictor:
+            raise UserError(f"{findings.folder.path} has no finished study to compare with.")
+        self._predictor, self._config = predictor, EngineConfig.parse(result.best)
+        figures = result.winner.measured_figures.values() if result.winner else ()
+        self._batches = [each["batch"] for each in figures]
+        record = predictor.simulator.record
+        self._answer_tokens = float(np.mean([answer.length for answer in record.answers]))
+        self._context = round(
+            np.mean([len(p.tokens) for p in record.prompts]) + self._answer_tokens / 2
+        )
+        walks = (walk(predictor, self._config, index) for index in range(len(record.prompts)))
+        drafting = [[step for step in steps if step[0]] for steps in walks]
+        # For each recorded answer that drafts at all: its steps, draft tokens and accepted tokens.
+        self._recorded = np.array([(len(s), *np.sum(s, axis=0)) for s in drafting if s])
+
+    def judge(self, reading: Reading, signals: Signals) -> None:
+        """Fill in the SLO, the alerts and the recommendation."""
+        signals.slo = {x.name: slo_state(reading, x) for x in self._predictor.study.limits}
+        alerts = signals.alerts
+        if missed := [name for name, state in signals.slo.items() if state == "missed"]:
+            alerts["slo"] = f"The SLO is missed: {', '.join(missed)}."
+        if signals.generation_tokens < _ENOUGH_TOKENS:
+            return
+        batch = max(round(signals.batch or min(self._batches, default=1)), 1)
+        low, high = min(self._batches, default=batch), max(self._batches, default=batch)
+        if signals.batch and not low / _LOAD_FACTOR <= signals.batch <= high * _LOAD_FACTOR:
+            alerts["load"] = (
+                f"Batches of {signals.batch:.1f} are far from those tuned for; tune again."
+            )
+        if signals.acceptance_length and signals.mean_k and len(self._recorded):
+            self._judge_acceptance(signals, signals.acceptance_length, signals.mean_k, batch)
+        elif not signals.speculating and self._config.k_at(batch) and self._config.k != "auto":
+            alerts["off"] = "Speculation is silently off: it was tuned on, and nothing is drafted."
+
+    def _judge_acceptance(self, signals: Signals, length: float, k: float, batch: int) -> None:
+        steps, drafted, accepted = self._recorded.T
+        tuned = chance_of(1 + accepted.sum() / steps.sum(), drafted.sum() / steps.sum())
+        expected = signals.expected_acceptance_length = tokens_per_step(tuned, k)
+        # Answers differ far more than steps do, so both samples are as large as their answers.
+        answers = signals.generation_tokens / self._answer_tokens
+        spread = np.std(np.log1p(accepted / steps)) * np.sqrt(1 / len(steps) + 1 / answers)
+        if abs(np.log(length / expected)) > max(_DRIFT_ERRORS * spread, _DRIFT_SHARE):
+            signals.alerts["drift"] = (
+                f"Acceptance has drifted to {length:.2f} tokens a step from {expected:.2f}; tune again."
+            )
+        config = self._config
+        if (
+            is_model(config.draft)
+            and config.k != "auto"
+            and not (config.tree_depth or config.copy_from)
+        ):
+            self._recommend(signals, chance_of(length, k), round(k), batch)
+
+    def _recommend(self, signals: Signals, chance: float, current: int, batch: int) -> None:
+        timer = self._predictor.simulator.timer(self._config.draft, self._config.verify_chunk)
+
+        def speed(k: int) -> float:
+            keys, ks = batch * self._context, (k,) * batch
+            drafting = (2 * batch, ks, ks) if k else (0, ks, ())
+            load = StepLoad(batch, batch * (k + 1), *drafting, keys, keys * (k + 1), keys * k, 0)
+            return tokens_per_step(chance, k) / sum(timer(load))
+
+        best = max(range(max(current, 8) + 1), key=speed)
+        if (gain := speed(best) / speed(current)) > _WORTH_CHANGING:
+            signals.recommendation = Recommendation(k=best, predicted_gain=gain)
+        if speed(0) / speed(current) > _WORTH_CHANGING:
+            signals.alerts["losing"] = (
+                f"At k = {current}, speculation is predicted to cost more than it gains."
+            )

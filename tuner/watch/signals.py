@@ -1,0 +1,79 @@
+"""A reading as the figures that people look at."""
+
+from statistics import fmean
+
+from pydantic import BaseModel
+
+from tuner.watch.scrape import HISTOGRAMS, Reading
+
+
+class Recommendation(BaseModel):
+    k: int
+    predicted_gain: float  # tokens per second over those at the k now in use
+
+
+class Signals(BaseModel):
+    """All measured, but for the `expected_` figures and the recommendation. None means unknown."""
+
+    time: float
+    engines: list[str]
+    speculating: bool
+    acceptance_rate: float | None = None
+    acceptance_length: float | None = None
+    acceptance_by_position: list[float] = []
+    mean_k: float | None = None
+    generation_tokens: float = 0
+    requests: float = 0
+    tokens_per_second: float | None = None
+    mean_seconds: dict[str, float] = {}
+    batch: float | None = None
+    waiting: float | None = None
+    kv_usage: float | None = None
+    expected_acceptance_length: float | None = None
+    slo: dict[str, str] = {}
+    alerts: dict[str, str] = {}
+    recommendation: Recommendation | None = None
+
+    @property
+    def conclusion(self) -> str:
+        if self.alerts:
+            return " ".join(self.alerts.values())
+        if not self.generation_tokens and not self.speculating:
+            return "No tokens were generated, so there is nothing to judge."
+        if not self.speculating:
+            return "Speculation is off: no tokens were drafted."
+        tuned = ", as tuned" if self.expected_acceptance_length else ""
+        return f"Speculation yields {self.acceptance_length:.2f} tokens a step{tuned}."
+
+
+def read_signals(reading: Reading, time: float, seconds: float | None) -> Signals:
+    """`seconds` is the span that `reading` covers, if that is known."""
+    count, gauges = reading.count, reading.gauges
+    drafts = count("drafts") or count("drafted_at")  # TensorRT-LLM counts only by position
+    drafted, accepted = count("draft_tokens"), count("accepted_tokens")
+    if drafts and not drafted and gauges.get("rows_per_draft"):
+        # SGLang counts steps alone. Each yields one token more than it accepts, as does a prefill.
+        drafted = drafts * (fmean(gauges["rows_per_draft"]) - 1)
+        accepted = max(count("generation_tokens") - count("requests") - drafts, 0)
+    signals = Signals(
+        time=time,
+        engines=sorted(reading.engines),
+        speculating=bool(drafts and drafted),
+        generation_tokens=count("generation_tokens"),
+        requests=count("requests"),
+        tokens_per_second=count("generation_tokens") / seconds if seconds else None,
+        mean_seconds={
+            name: count(f"{name}_sum") / count(f"{name}_count")
+            for name in HISTOGRAMS
+            if count(f"{name}_count")
+        },
+    )
+    if signals.speculating:
+        signals.acceptance_rate, signals.mean_k = accepted / drafted, drafted / drafts
+        signals.acceptance_length = 1 + accepted / drafts
+        signals.acceptance_by_position = [n / drafts for _, n in reading.indexed("accepted_at")]
+    for ours, name in (("batch", "running"), ("waiting", "waiting"), ("kv_usage", "kv_usage")):
+        values = gauges.get(name, [])
+        if values:  # the batch is that of a replica while it has work
+            setattr(signals, ours, fmean([v for v in values if v or ours != "batch"] or [0]))
+    return signals
