@@ -54,7 +54,7 @@ def read_yaml(path: Path) -> dict[Any, Any]:
 
 def write_yaml(data: Any, stream: IO[str]) -> None:
     yaml = YAML()
-    yaml.width = 4096
+    yaml.width, yaml.allow_unicode = 4096, False  # unescaped, U+0085 would read back as a space
     yaml.dump(data, stream)
 
 

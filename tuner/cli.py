@@ -45,9 +45,7 @@ def run(
 
 
 @app.command()
-def dashboard(
-    folder: Folder = DEFAULT_FOLDER, port: Port = 8501
-) -> None:
+def dashboard(folder: Folder = DEFAULT_FOLDER, port: Port = 8501) -> None:
     """Show a study in the browser, live while it runs."""
     from tuner.commands.dashboard import dashboard_process
 
@@ -89,8 +87,7 @@ def watch(
     interval: Annotated[float, Option(min=0.1, help="Seconds between looks.")] = 10,
     window: Annotated[float, Option(min=1, max=3600, help="Seconds that a look covers.")] = 300,
     api_key: Annotated[str | None, Option(envvar="TUNER_WATCH_KEY")] = None,
-    as_json: Folder = Annotated[Path, Argument(metavar="DIR", help="A study's folder.")]
-AsJson = False,
+    as_json: AsJson = False,
 ) -> None:
     """See whether speculation is still paying off in production."""
     from tuner.commands.watch import watch as look
@@ -114,8 +111,7 @@ def serve(
 
 
 @app.command()
-def bench(config: ConfigFile, study: Path, as_json: Folder = Annotated[Path, Argument(metavar="DIR", help="A study's folder.")]
-AsJson = False) -> None:
+def bench(config: ConfigFile, study: Path, as_json: AsJson = False) -> None:
     """Measure one config on a study's workload."""
     from tuner.commands.bench import bench_config
 
@@ -129,8 +125,7 @@ def verify(
     count: Annotated[int, Option(min=1, max=2048, help="How many prompts to sample.")] = 8,
     max_tokens: Annotated[int, Option(min=1)] = 48,
     min_acceptance: Annotated[float, Option(min=0, max=1, help="Fail below this rate.")] = 0,
-    as_json: Folder = Annotated[Path, Argument(metavar="DIR", help="A study's folder.")]
-AsJson = False,
+    as_json: AsJson = False,
 ) -> None:
     """Check that a config gives the same answers with and without speculation."""
     from tuner.commands.verify import verify_config
@@ -139,8 +134,7 @@ AsJson = False,
 
 
 @app.command()
-def workload(file: Path, as_json: Folder = Annotated[Path, Argument(metavar="DIR", help="A study's folder.")]
-AsJson = False) -> None:
+def workload(file: Path, as_json: AsJson = False) -> None:
     """Show what is read from a prompt file or a trace."""
     from tuner.commands.workload import show_workload
 

@@ -20,14 +20,14 @@ def adapter_for(engine: str) -> Adapter:
 
 
 def export_text(findings: Findings, adapter: Adapter, config: EngineConfig | None = None) -> str:
-    """Of `config`, or of the study's winner. If the engine cannot run that, of the nearest it can."""
+    """Of `config` or the study's winner; if the engine cannot run that, of the nearest it can."""
     result = findings.result
     if result is None:
-        raise UserError(f"{findings.folder.path} has no finished study; `tuner run` makes one.")
+        raise UserError(f"{findings.folder.path} has no finished study.")
     config = config or EngineConfig.parse(result.best)
     notes = [
         provenance(result),
-        f"UNVERIFIED on {adapter.name}: acceptance carries over, timings do not.",
+        f"UNVERIFIED on {adapter.name}, where timings will differ.",
     ]
     if lacking := adapter.lacks(config, _same_vocabulary(findings, config)):
         config = _best_runnable(findings, adapter, config)

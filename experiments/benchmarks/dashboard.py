@@ -114,7 +114,7 @@ def disturbance(browser: Browser, url: str, findings: Findings) -> list[float]:
 
 def screenshots(browser: Browser, url: str, folder: Path) -> None:
     for scheme in ("light", "dark"):
-        page = browser.new_page(viewport=LAPTOP | {"height": 1400}, color_scheme=scheme)  # type: ignore[arg-type]
+        page = browser.new_page(viewport=LAPTOP | {"height": 1400}, color_scheme=scheme)
         for name in PAGES:
             show(page, f"{url}/{name}")
             page.wait_for_timeout(2000)

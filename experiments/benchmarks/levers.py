@@ -122,7 +122,7 @@ def main() -> None:
                 measured = summarise(runs, [])["throughput"]
                 predicted = summarise([simulator.run(config, window)], [])["throughput"]
                 print(
-                    f"{title}: {label(config)}: measured {measured:.2f}, predicted {predicted:.2f} tokens/s",
+                    f"{title}: {label(config)}: {measured=:.2f}, {predicted=:.2f} tokens/s",
                     flush=True,
                 )
 

@@ -22,7 +22,6 @@ from prometheus_client.parser import text_string_to_metric_families
 from experiments import toy_models
 from experiments.benchmarks.servers import Server, our_command, serving, stream_chats
 from runtime import Engine, EngineConfig, SamplingParams
-from tuner.spec import BUILT_IN_TARGET
 from tuner.store import replace_file, yaml_text
 from tuner.workload.prompts import PACKAGED, sample_prompts
 
@@ -151,13 +150,10 @@ def soak(folder: Path, total: int = SOAK_REQUESTS) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["overhead", "soak"])
-    parser.add_argument("--config", type=Path)
+    parser.add_argument("--config", type=Path, default=Path("experiments/configs/smollm2-cpu.yaml"))
     options = parser.parse_args()
-    usual = EngineConfig(
-        target=BUILT_IN_TARGET, draft=BUILT_IN_TARGET.replace("1.7B", "135M"), k={1: 5, 4: 0}
-    )
     with tempfile.TemporaryDirectory() as scratch:
-        config = EngineConfig.load(options.config) if options.config else usual
+        config = EngineConfig.load(options.config)
         report = soak(Path(scratch)) if options.part == "soak" else overhead(config, Path(scratch))
     print(json.dumps(report, indent=2))
 

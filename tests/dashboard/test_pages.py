@@ -28,7 +28,7 @@ pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH
 DRAFT = "=1+1 <i>**d**:red[x]"
 CATEGORY = "<img src=x onerror=alert(1)>"
 PAGES = ("", "trade-offs", "acceptance", "what-if", "production", "export")
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +41,7 @@ def browser():
 def page(browser):
     """It fails the test if it reaches past loopback, runs injected script or shows a traceback."""
     page, trouble = browser.new_page(viewport={"width": 1440, "height": 1800}), []
-    page.set_default_timeout(60_000)
+    page.set_default_timeout(30_000)
     local = ("http://127.0.0.1", "file:", "data:", "blob:")
     page.route(
         lambda url: not url.startswith(local), lambda r: (trouble.append(r.request.url), r.abort())
@@ -74,7 +74,8 @@ def study(toys, tuner, tmp_path_factory):
     (folder / "s.yaml").write_text(yaml_text(spec))
     out = folder / "out"
     process = tuner("run", folder / "s.yaml", "--out", out, "--dashboard", "--port", port)
-    eventually(lambda: len(Findings.of(out).trials) > 3)
+    eventually(lambda: process.poll() is not None or len(Findings.of(out).trials) > 3)
+    assert process.poll() is None, process.stdout.read()
     suspend_between_writes(process, out)
     yield SimpleNamespace(
         out=out, process=process, url=wait_for_dashboard(port), draft=str(folder / DRAFT)

@@ -32,4 +32,4 @@ def coloured_answer(predictor: Predictor, config: EngineConfig, index: int) -> s
     pieces = predictor.simulator.record.answers[index].pieces
     tokens = "".join(map(span, token_kinds(walk(predictor, config, index)), pieces))
     key = " ".join(span(kind, kind) for kind in _STYLES)
-    return f'<p>{key}</p><div class="answer" style="white-space:pre-wrap;line-height:1.7">{tokens}</div>'
+    return f'<p>{key}</p><div class="answer" style="white-space:pre-wrap">{tokens}</div>'

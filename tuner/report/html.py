@@ -49,6 +49,7 @@ def write_report(folder: Path, output: Path, with_text: bool) -> Path:
         _section("Production", sections.production(findings)),
     ]
     head = f'<meta charset="utf-8"><title>{escape(findings.title)}</title><style>{_STYLE}</style>'
-    page = f'<!doctype html><html lang="en">{head}<script>{get_plotlyjs()}</script>{"".join(parts)}</html>'
+    head += f"<script>{get_plotlyjs()}</script>"
+    page = f'<!doctype html><html lang="en">{head}{"".join(parts)}</html>'
     replace_file(output, page.encode())
     return output

@@ -92,7 +92,7 @@ class Judge:
         spread = np.std(np.log1p(accepted / steps)) * np.sqrt(1 / len(steps) + 1 / answers)
         if abs(np.log(length / expected)) > max(_DRIFT_ERRORS * spread, _DRIFT_SHARE):
             signals.alerts["drift"] = (
-                f"Acceptance has drifted to {length:.2f} tokens a step from {expected:.2f}; tune again."
+                f"Acceptance drifted from {expected:.2f} to {length:.2f} tokens a step; tune again."
             )
         config = self._config
         if (

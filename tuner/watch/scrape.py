@@ -17,7 +17,9 @@ HISTOGRAMS = ("ttft", "tpot", "e2e")
 _GAUGES = ("running", "waiting", "kv_usage", "rows_per_draft")
 _TIMEOUT_SECONDS = 10
 
-_DIALECTS = {"builtin": (("specdec_",), VLLM_SERIES)}
+_DIALECTS: dict[str, tuple[tuple[str, ...], dict[str, str]]] = {
+    "builtin": (("specdec_",), VLLM_SERIES)
+}
 _DIALECTS |= {name: (engine.prefixes, engine.series) for name, engine in ENGINES.items()}
 # From a sample's name to its engine and our name for it.
 _KNOWN = {

@@ -1,7 +1,7 @@
 """Matrix products over weights packed into panels."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -134,7 +134,7 @@ def _fill(panels: np.ndarray, weight: np.ndarray, first: int) -> None:
     """Write the rows of `weight` as the columns of `panels` from `first` on."""
     rows, depth = weight.shape
     for panel in prange(first // PANEL_COLUMNS, -(-(first + rows) // PANEL_COLUMNS)):
-        top = np.int64(panel) * PANEL_COLUMNS - first
+        top: Any = np.int64(panel) * PANEL_COLUMNS - first
         low, high = max(-top, 0), min(PANEL_COLUMNS, rows - top)
         for start in range(0, depth, _FILL_DEPTH):
             for lane in range(low, high):
