@@ -1,6 +1,7 @@
 """Routes to the pages. Streamlit runs this file with the study folder as its argument."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 import streamlit as st
 
@@ -8,6 +9,7 @@ from dashboard.views import acceptance, export, production, study, trade_offs, w
 from dashboard.widgets import conclusion
 from runtime.errors import UserError
 
+_KEEP_VIEW = Path(__file__).with_name("keep_view.js").read_text()
 PAGES = {
     "Study": study.render,
     "Trade-offs": trade_offs.render,
@@ -31,4 +33,5 @@ def _page(title: str, render: Callable[[], None]) -> st.Page:
 
 st.set_page_config(page_title="specdec-tuner", layout="wide")
 st.html("<style>.stMainBlockContainer {padding-top: 4rem}</style>")
+st.html(f"<script>{_KEEP_VIEW}</script>", unsafe_allow_javascript=True)
 st.navigation([_page(*item) for item in PAGES.items()], position="top").run()

@@ -11,7 +11,7 @@ from queue import SimpleQueue
 from typing import Self
 
 from runtime.completion import Completion, Reader
-from runtime.config import EngineConfig
+from runtime.config import EngineConfig, is_model
 from runtime.engine import Engine, Prompt
 from runtime.errors import OverloadError, UserError
 from runtime.params import SamplingParams
@@ -115,8 +115,9 @@ class AsyncEngine:
                 self._commands.put(lambda: self._drop(channel))
 
     async def reconfigure(self, config: EngineConfig) -> None:
-        """As `Engine.reconfigure`. A new draft loads while requests go on being served."""
-        await asyncio.to_thread(self.engine.load_draft, config)
+        """As `Engine.reconfigure`. A new draft downloads while requests go on being served."""
+        if is_model(config.draft):
+            await asyncio.to_thread(self.engine.library.fetch, config.draft)
         done: Future[None] = Future()
 
         def apply() -> None:

@@ -54,7 +54,7 @@ class Engine:
         self.tokenizer, device = self.library.tokenizer, self.library.device
         self.stream = stream or (CudaStream if device.type == "cuda" else Stream)(device)
         self._timed: dict[str, PassCosts] = {}
-        draft, target = self.load_draft(config), self.library.target
+        draft, target = self._load_draft(config), self.library.target
         with _within_device():
             self._default_memory = config.memory or default_memory(config, target, draft)
             self.config = config.replace(memory=self._default_memory)
@@ -140,7 +140,7 @@ class Engine:
             if getattr(config, key) != getattr(self.config, key):
                 raise UserError(f"`{key}` cannot change on a loaded engine; restart it.")
         config = config.replace(memory=config.memory or self._default_memory)
-        draft = self.load_draft(config)
+        draft = self._load_draft(config)
         capacity = divide(config, self.library.target.footprint, draft.footprint if draft else None)
         self.scheduler.drain()
         requests = (*self.scheduler.running, *self.scheduler.waiting)
@@ -149,7 +149,7 @@ class Engine:
             promised = len(request.prompt) + (params.max_tokens or params.min_tokens)
             if max(promised, len(request.tokens) + 1) > capacity.context:
                 raise BudgetError("A request in progress would no longer fit; try again later.")
-        before = self.config, self.scheduler.capacity, self.load_draft(self.config)
+        before = self.config, self.scheduler.capacity, self._load_draft(self.config)
         try:
             self._apply(config, capacity, draft)
         except BudgetError:
@@ -158,7 +158,7 @@ class Engine:
         for request in requests:
             request.max_length = request.fit(capacity.context)
 
-    def load_draft(self, config: EngineConfig) -> Transformer | None:
+    def _load_draft(self, config: EngineConfig) -> Transformer | None:
         return self.library.load(config.draft) if is_model(config.draft) else None
 
     def _pass_costs(self, config: EngineConfig, draft: Transformer | None) -> PassCosts | None:

@@ -1,6 +1,9 @@
 """Where a running study is: bars on the terminal, and `progress.json` for the dashboard."""
 
+import signal
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 import numpy as np
@@ -67,6 +70,7 @@ class Progress:
             process=(process.pid, process.create_time()),
         )
         self._folder, self._console, self._written = folder, console, 0.0
+        self._asked_to_stop = False
         self._recent = np.zeros(5)
         text = TextColumn("{task.description}", markup=False)
         columns = text, BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
@@ -75,6 +79,8 @@ class Progress:
         )
 
     def start(self, phase: Phase, task: str, total: float) -> None:
+        if phase != "done":
+            self._stop_if_asked()
         self._complete()
         status = self.status
         status.phase, status.task, status.done, status.total = phase, task, 0, max(total, 1)
@@ -88,9 +94,11 @@ class Progress:
     def advance(self, amount: float = 1) -> None:
         self.status.done = min(self.status.done + amount, self.status.total)
         self.show()
+        self._stop_if_asked()
 
     def observe(self, config: EngineConfig, step: list[Work], outcome: Outcome) -> None:
         """Take in one real step."""
+        self._stop_if_asked()
         picked = [
             (w.k, len(t)) for w, t in zip(step, outcome.tokens, strict=False) if w.rows == w.behind
         ]
@@ -109,6 +117,24 @@ class Progress:
             )
             self._recent[:] = 0
             self.show()
+
+    @contextmanager
+    def deferring_interrupts(self) -> Iterator[None]:
+        """Ctrl-C waits for the next step or trial, where nothing is half done. A second does not."""
+
+        def ask(*_: object) -> None:
+            self._asked_to_stop = True
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        before = signal.signal(signal.SIGINT, ask)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, before)
+
+    def _stop_if_asked(self) -> None:
+        if self._asked_to_stop:
+            raise KeyboardInterrupt
 
     def _due(self) -> bool:
         return time.monotonic() - self._written > _WRITE_SECONDS

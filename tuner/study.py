@@ -64,7 +64,7 @@ class StudyRun:
     def run(self) -> Result:
         """Ctrl-C, like the end of the budget, keeps everything and reports what is known."""
         try:
-            with suppress(OutOfTimeError):
+            with self.progress.deferring_interrupts(), suppress(OutOfTimeError):
                 evidence = Evidence(
                     self.study, self.folder, self.testbed, self.progress, self._left
                 )

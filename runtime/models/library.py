@@ -1,5 +1,7 @@
 """One target and its drafts, each loaded once."""
 
+from pathlib import Path
+
 import psutil
 import torch
 
@@ -43,6 +45,10 @@ class ModelLibrary:
             shape = Architecture.of(checkpoint)
             self.tokenizer.require_same(Tokenizer(checkpoint))
             self.checkpoints[name], self._shapes[name] = checkpoint, shape
+
+    def fetch(self, name: str) -> list[Path]:
+        self.check_draft(name)
+        return self.checkpoints[name].weight_files
 
     @property
     def target(self) -> Transformer:

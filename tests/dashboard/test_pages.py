@@ -73,9 +73,11 @@ def study(toys, tuner, tmp_path_factory):
     }
     (folder / "s.yaml").write_text(yaml_text(spec))
     out = folder / "out"
-    process = tuner("run", folder / "s.yaml", "--out", out, "--dashboard", "--port", port)
+    with (folder / "log").open("w") as log:  # as on a terminal, where the dashboard stays open
+        command = "run", folder / "s.yaml", "--out", out, "--dashboard", "--port", port
+        process = tuner(*command, stdout=log, env={"TTY_COMPATIBLE": "1"})
     eventually(lambda: process.poll() is not None or len(Findings.of(out).trials) > 3)
-    assert process.poll() is None, process.stdout.read()
+    assert process.poll() is None, (folder / "log").read_text()
     suspend_between_writes(process, out)
     yield SimpleNamespace(
         out=out, process=process, url=wait_for_dashboard(port), draft=str(folder / DRAFT)
@@ -148,7 +150,7 @@ def test_the_study_page_follows_a_running_study_and_keeps_its_zoom(study, page, 
     assert "pattern" in bars["predicted"]["marker"].keys() - bars["measured"]["marker"].keys()
     assert traces(page, "positions")["ngram, predicted"]["y"] == result.acceptance[0].by_position
     assert max(traces(page, "history")["best so far"]["x"]) == result.trials - 1 > so_far
-    assert plot(page, "history").evaluate("plot => plot.layout.xaxis.range") == zoom
+    eventually(lambda: plot(page, "history").evaluate("plot => plot.layout.xaxis.range") == zoom, 10)
     with page.expect_download() as download:
         page.get_by_text("Download tuned.yaml").click()
     assert Path(download.value.path()).read_bytes() == (study.out / "tuned.yaml").read_bytes()

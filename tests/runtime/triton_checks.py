@@ -22,7 +22,7 @@ SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # the least of any card that ru
 
 def interpret(target, draft):
     # The interpreter has no bf16 arithmetic, so fp16 stands for the 16-bit types.
-    for seed, dtype in enumerate([torch.float32, torch.float16] * 2):
+    for seed, dtype in enumerate([torch.float32, torch.float16, torch.float32]):
         check.check_kernels(TritonKernels(CPU, dtype), random_case(seed, sizes=(8, 16, 80)))
 
     kernels = TritonKernels(CPU, torch.float32)

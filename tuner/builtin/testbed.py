@@ -62,8 +62,8 @@ class Testbed:
         self.on_step: Callable[[EngineConfig, list[Work], Outcome], None] = lambda *_: None
 
     def fetch(self) -> None:
-        for checkpoint in self.library.checkpoints.values():
-            checkpoint.weight_files  # noqa: B018
+        for name in self.revisions:
+            self.library.fetch(name)
 
     def load(self) -> None:
         """Also settles `base`'s dtype and memory."""

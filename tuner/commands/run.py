@@ -57,7 +57,7 @@ def run_study(
             run = StudyRun(study, sample, testbed, folder, progress, started)
             result = run.run()
         print(f"\n{summary(result)}\n\n{_next_step(result, folder)}", flush=True)
-        if dashboard and not run.interrupted:
+        if dashboard and console.is_terminal and not run.interrupted:
             console.print("The dashboard stays open; Ctrl-C closes it.")
             dashboard.wait()
     if any(finalist.equality.faults for finalist in result.finalists):

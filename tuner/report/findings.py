@@ -53,9 +53,8 @@ class Findings:
         folder = StudyFolder(path)
         status, result = folder.read(progress.FILE, progress.Status), folder.result()
         current = not status or status.phase == "done"
-        current = current or bool(
-            status and result and status.study == result.study and not status.running
-        )
+        if status and result and not status.running:
+            current = status.study in ("", result.study)
         return cls(folder, status, result if current else None)
 
     @property

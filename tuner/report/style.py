@@ -42,7 +42,7 @@ def figure(title: str, x: str, y: str, *traces: Any, **layout: Any) -> go.Figure
         margin={"l": 10, "r": 10, "t": 45, "b": 10},
         legend={"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom"},
         template="none",
-        uirevision=title,  # new data keeps the reader's zoom
+        uirevision=title,  # names the view that the dashboard keeps when new data arrives
     )
     drawn.update_xaxes(automargin=True)
     drawn.update_yaxes(automargin=True)
