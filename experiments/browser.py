@@ -1,15 +1,14 @@
 """Real Chromium on the dashboard, for its tests and its benchmark."""
 
 import shutil
-import time
+import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-import httpx
 from playwright.sync_api import Browser, sync_playwright
 
-from runtime.ports import bind
+from experiments.benchmarks.servers import free_port, wait_until_up
 from tuner.commands.dashboard import dashboard_process
 
 CHROMIUM = next(
@@ -25,19 +24,13 @@ def chromium() -> Iterator[Browser]:
         )
 
 
-def wait_for_dashboard(port: int) -> str:
-    url = f"http://127.0.0.1:{port}"
-    for _ in range(600):
-        with suppress(httpx.TransportError):
-            if httpx.get(f"{url}/_stcore/health", verify=False).is_success:
-                return url
-        time.sleep(0.1)
-    raise TimeoutError("the dashboard did not start")
+def wait_for_dashboard(port: int, process: subprocess.Popen) -> str:
+    wait_until_up(f"http://127.0.0.1:{port}/_stcore/health", process)
+    return f"http://127.0.0.1:{port}"
 
 
 @contextmanager
 def dashboard_on(folder: Path) -> Iterator[str]:
-    with bind("127.0.0.1", 0) as probe:
-        port = probe.getsockname()[1]
-    with dashboard_process(folder, port):
-        yield wait_for_dashboard(port)
+    port = free_port()
+    with dashboard_process(folder, port) as process:
+        yield wait_for_dashboard(port, process)

@@ -1,5 +1,4 @@
 import random
-import socket
 import time
 
 from runtime import SamplingParams
@@ -35,12 +34,6 @@ def counted(engine, inputs, params):
     """The outputs, and what the counters gained meanwhile."""
     before = engine.scheduler.counters.copy()
     return outputs(engine, inputs, params), engine.scheduler.counters.plus(before, -1)
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def eventually(condition, seconds=120):

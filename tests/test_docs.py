@@ -19,7 +19,9 @@ def test_the_yaml_examples_load(page, kind, tmp_path):
     assert kind.load(tmp_path / "example.yaml").memory == 3 * 2**30
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/*/*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("experiments/*/*.yaml")), ids=lambda path: path.name
+)
 def test_the_shipped_files_load(path):
     assert "/" in (Study if path.parent.name == "studies" else EngineConfig).load(path).target
 

@@ -16,11 +16,19 @@ import psutil
 from runtime.ports import bind
 from tuner.processes import child_process
 
+# llama-server drops a connection after a stream without saying so.
+_NEW_CONNECTIONS = httpx.Limits(max_keepalive_connections=0)
+
 
 class Server(NamedTuple):
     url: str
     process: psutil.Process
     start_seconds: float
+
+
+def free_port() -> int:
+    with bind("127.0.0.1", 0) as probe:
+        return probe.getsockname()[1]
 
 
 def our_command(config: Path) -> list[str]:
@@ -29,22 +37,26 @@ def our_command(config: Path) -> list[str]:
 
 @contextmanager
 def serving(command: Sequence[str], log: Path) -> Iterator[Server]:
-    with bind("127.0.0.1", 0) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     url, start = f"http://127.0.0.1:{port}", time.perf_counter()
     command = [*command, "--host", "127.0.0.1", "--port", str(port)]
     with (
         log.open("w") as file,
         child_process(command, stdout=file, stderr=subprocess.STDOUT) as keeper,
     ):
-        while keeper.poll() is None:
+        wait_until_up(f"{url}/health", keeper)
+        (process,) = psutil.Process(keeper.pid).children()
+        yield Server(url, process, time.perf_counter() - start)
+
+
+def wait_until_up(url: str, process: subprocess.Popen) -> None:
+    with httpx.Client() as client:
+        while process.poll() is None:
             with suppress(httpx.TransportError):
-                if httpx.get(f"{url}/health", verify=False).is_success:
-                    (process,) = psutil.Process(keeper.pid).children()
-                    yield Server(url, process, time.perf_counter() - start)
+                if client.get(url).is_success:
                     return
             time.sleep(0.1)
-    raise RuntimeError(f"{command[0]} ended before it was ready; see {log}")
+    raise RuntimeError(f"The server for {url} ended before it was ready.")
 
 
 def stream_chats(
@@ -66,7 +78,7 @@ def stream_chats(
         return tokens, first
 
     with (
-        httpx.Client(base_url=url, timeout=None) as client,
+        httpx.Client(base_url=url, timeout=None, limits=_NEW_CONNECTIONS) as client,
         ThreadPoolExecutor(concurrency) as pool,
     ):
         model = client.get("/v1/models").json()["data"][0]["id"]

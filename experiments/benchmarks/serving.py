@@ -98,16 +98,16 @@ async def _soak(
     indices = iter(range(total))
     memory: list[int] = []
 
-    async def connection() -> None:
-        async with httpx.AsyncClient(base_url=server.url, timeout=120, verify=False) as client:
-            for index in indices:
-                if index % (total // 20) == 0:
-                    replace_file(path, configs[len(memory) % len(configs)].encode())
-                    server.process.send_signal(signal.SIGHUP)
-                    memory.append(round(server.process.memory_info().rss / 2**20))
-                outcomes.update([await _soak_request(client, index, wanted)])
+    async def connection(client: httpx.AsyncClient) -> None:
+        for index in indices:
+            if index % (total // 20) == 0:
+                replace_file(path, configs[len(memory) % len(configs)].encode())
+                server.process.send_signal(signal.SIGHUP)
+                memory.append(round(server.process.memory_info().rss / 2**20))
+            outcomes.update([await _soak_request(client, index, wanted)])
 
-    await asyncio.gather(*(connection() for _ in range(CONNECTIONS)))
+    async with httpx.AsyncClient(base_url=server.url, timeout=120) as client:
+        await asyncio.gather(*(connection(client) for _ in range(CONNECTIONS)))
     return {"outcomes": dict(outcomes), "memory in MiB at each reload": memory}
 
 

@@ -12,10 +12,11 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 
+from experiments.benchmarks.servers import free_port
 from experiments.browser import CHROMIUM, chromium, dashboard_on, wait_for_dashboard
 from runtime import EngineConfig
 from runtime.settings import read_yaml
-from tests.helpers import eventually, free_port
+from tests.helpers import eventually
 from tuner.report.findings import Findings
 from tuner.report.html import write_report
 from tuner.report.summary import headline
@@ -80,7 +81,7 @@ def study(toys, tuner, tmp_path_factory):
     assert process.poll() is None, (folder / "log").read_text()
     suspend_between_writes(process, out)
     yield SimpleNamespace(
-        out=out, process=process, url=wait_for_dashboard(port), draft=str(folder / DRAFT)
+        out=out, process=process, url=wait_for_dashboard(port, process), draft=str(folder / DRAFT)
     )
     children = psutil.Process(process.pid).children(recursive=True)
     process.kill()
@@ -150,7 +151,9 @@ def test_the_study_page_follows_a_running_study_and_keeps_its_zoom(study, page, 
     assert "pattern" in bars["predicted"]["marker"].keys() - bars["measured"]["marker"].keys()
     assert traces(page, "positions")["ngram, predicted"]["y"] == result.acceptance[0].by_position
     assert max(traces(page, "history")["best so far"]["x"]) == result.trials - 1 > so_far
-    eventually(lambda: plot(page, "history").evaluate("plot => plot.layout.xaxis.range") == zoom, 10)
+    eventually(
+        lambda: plot(page, "history").evaluate("plot => plot.layout.xaxis.range") == zoom, 10
+    )
     with page.expect_download() as download:
         page.get_by_text("Download tuned.yaml").click()
     assert Path(download.value.path()).read_bytes() == (study.out / "tuned.yaml").read_bytes()

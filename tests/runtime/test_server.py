@@ -11,12 +11,13 @@ import openai
 import pytest
 import uvicorn
 
+from experiments.benchmarks.servers import free_port, wait_until_up
 from experiments.benchmarks.serving import soak
 from runtime import AsyncEngine, Engine, SamplingParams
 from runtime.errors import OverloadError
 from runtime.ports import bind
 from runtime.server.app import MAX_BODY_BYTES, create_app
-from tests.helpers import GREEDY, eventually, free_port
+from tests.helpers import GREEDY, eventually
 from tuner.store import yaml_text
 
 CHAT = [{"role": "user", "content": "Hello there"}]
@@ -220,13 +221,6 @@ def test_the_async_api_streams_and_drops_a_reader_that_never_reads(base, engine_
     asyncio.run(use())
 
 
-def healthy(url):
-    try:
-        return httpx.get(f"{url}/health").is_success
-    except httpx.TransportError:
-        return False
-
-
 def test_the_command_reloads_on_sighup_and_drains_on_sigterm(
     base, toys, tuner, tmp_path, engine_with
 ):
@@ -247,7 +241,7 @@ def test_the_command_reloads_on_sighup_and_drains_on_sigterm(
         process.send_signal(number)
 
     try:
-        eventually(lambda: healthy(url))
+        wait_until_up(f"{url}/health", process)
         assert "Serving" in process.stdout.readline()
         with ThreadPoolExecutor() as pool:
             replies = []

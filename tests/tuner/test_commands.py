@@ -7,9 +7,10 @@ import httpx
 import pytest
 import torch
 
+from experiments.benchmarks.servers import free_port
 from runtime import Engine, EngineConfig, UserError
 from runtime.sampling import methods
-from tests.helpers import GREEDY, eventually, free_port
+from tests.helpers import GREEDY, eventually
 from tuner import progress, store
 from tuner.builtin import equality
 from tuner.builtin.testbed import Testbed as Bed
