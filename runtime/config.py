@@ -123,6 +123,7 @@ class EngineConfig(Deployment):
     verification: Method = "coupled"
     tree_depth: TreeDepth = 0
     copy_from: MatchLength = 0
+    lookup_across_requests: bool = False
     synthetic_acceptance: tuple[Annotated[float, Field(ge=0, le=1)], ...] = ()
 
     @model_validator(mode="after")

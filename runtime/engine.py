@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -63,6 +63,7 @@ class Engine:
             runner = Runner(self.config, capacity, target, draft, self.arena, self.stream)
         costs = self._pass_costs(self.config, draft)
         self.scheduler = Scheduler(self.config, capacity, time, runner, self.stream.overlaps, costs)
+        self.scheduler.on_finish.append(self._learn)
         self.metrics = Metrics(self.scheduler, config.target)
 
     def generate(
@@ -157,6 +158,9 @@ class Engine:
             raise
         for request in requests:
             request.max_length = request.fit(capacity.context)
+
+    def _learn(self, request: Request) -> None:
+        cast(Runner, self.scheduler.executor).learn(request)
 
     def _load_draft(self, config: EngineConfig) -> Transformer | None:
         return self.library.load(config.draft) if is_model(config.draft) else None

@@ -120,7 +120,7 @@ class Progress:
 
     @contextmanager
     def deferring_interrupts(self) -> Iterator[None]:
-        """Ctrl-C waits for the next step or trial, where nothing is half done. A second does not."""
+        """Ctrl-C waits for the next step or trial, where nothing is half done. A second won't."""
 
         def ask(*_: object) -> None:
             self._asked_to_stop = True

@@ -41,7 +41,7 @@ LOADS: dict[str, dict] = {
     "light": {"concurrency": 1, "requests": 3},
     "heavy": {"concurrency": 8, "requests": 8},
 }
-MAX_TOKENS, SHORTEST_PROMPTS, RECORDED = 24, 32, 8
+MAX_TOKENS, SHORTEST_PROMPTS, RECORDED = 20, 16, 8
 ROUNDS, RIVAL_TRIALS, REMEASURED, REPEATS = 3, 60, 2, 2
 
 

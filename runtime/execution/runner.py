@@ -12,7 +12,7 @@ from runtime.execution.sequences import Sequences, spread
 from runtime.execution.streams import Stream
 from runtime.models.transformer import Transformer
 from runtime.proposers.draft_model import DraftModel
-from runtime.proposers.lookup import SuffixIndex
+from runtime.proposers.lookup import SharedAnswers, SuffixIndex
 from runtime.proposers.tree import Trees
 from runtime.request import Request
 from runtime.sampling.report import read_reports
@@ -39,6 +39,7 @@ class Runner:
         self._tables: dict[int, Tensor] = {}  # by bucket of entries
         split = capacity.target_blocks * target.footprint.block_bytes
         self._cache = target.view_cache(arena[:split])
+        self._answers = SharedAnswers() if config.lookup_across_requests else None
         self._draft = self._trees = None
         if draft and config.tree_depth:
             self._trees = Trees(self._sequences, target.kernels, self._cache)
@@ -91,7 +92,15 @@ class Runner:
 
     def lookup(self, request: Request, k: int) -> tuple[int, Sequence[int]]:
         request.state = request.state or SuffixIndex()
-        return request.state.propose(request.tokens, k)
+        own = request.state.propose(request.tokens, k)
+        if self._answers is None or request.salt:
+            return own
+        return max(own, self._answers.propose(request.tokens, k), key=lambda found: found[0])
+
+    def learn(self, request: Request) -> None:
+        """From a request that has ended. One with a salt keeps to itself."""
+        if self._answers is not None and not request.salt:
+            self._answers.add(request.output)
 
     def _upload(self, step: list[Work], entries: int) -> Plan:
         table = write_table(step, entries, self._sequences.spare_seat)

@@ -1,6 +1,12 @@
-"""Draft tokens copied from earlier in the request's own text. No request sees another's."""
+"""Draft tokens copied from earlier text: the request's own and, if asked for, other answers."""
 
 from collections.abc import Sequence
+from itertools import takewhile
+
+from runtime.config import MAX_K
+
+_SHARED_TOKENS = 200_000  # then it starts afresh
+_BETWEEN_ANSWERS = -1
 
 
 class SuffixIndex:
@@ -12,17 +18,33 @@ class SuffixIndex:
         self._link, self._longest, self._end = [-1], [0], [0]
         self._last = 0
 
+    def follow(self, tokens: Sequence[int]) -> None:
+        """Index whatever `tokens` has gained since the last call."""
+        for position in range(self._longest[self._last], len(tokens)):
+            self._extend(tokens[position])
+
     def propose(self, tokens: Sequence[int], k: int) -> tuple[int, list[int]]:
         """The length of the longest end of `tokens` that occurs earlier too, and the `k` tokens
         that followed it there."""
-        for position in range(self._longest[self._last], len(tokens)):
-            self._extend(tokens[position])
+        self.follow(tokens)
         match = max(self._link[self._last], 0)
         if not match:
             return 0, []
         start = self._end[match]
         # A copy that reaches the end goes on into itself, as repeating text does.
         return self._longest[match], [tokens[start + i % (len(tokens) - start)] for i in range(k)]
+
+    def find(self, tokens: Sequence[int]) -> tuple[int, int]:
+        """The length of the longest end of `tokens`, another text, that occurs in this one, and
+        where that occurrence ends."""
+        state = length = 0
+        for token in tokens:
+            while state and token not in self._next[state]:
+                state = self._link[state]
+                length = self._longest[state]
+            if token in self._next[state]:
+                state, length = self._next[state][token], length + 1
+        return length, self._end[state]
 
     def _add(self, transitions: dict[int, int], link: int, longest: int, end: int) -> int:
         self._next.append(transitions)
@@ -49,6 +71,27 @@ class SuffixIndex:
             while state >= 0 and following[state].get(token) == seen:
                 following[state][token] = clone
                 state = link[state]
+
+
+class SharedAnswers:
+    """Finished answers, for later requests to copy from. How fast a request then runs can reveal
+    what others were told, so only `lookup_across_requests` turns this on."""
+
+    def __init__(self) -> None:
+        self._text: list[int] = []
+        self._index = SuffixIndex()
+
+    def add(self, answer: Sequence[int]) -> None:
+        if len(self._text) > _SHARED_TOKENS:
+            self._text, self._index = [], SuffixIndex()
+        self._text += [*answer, _BETWEEN_ANSWERS]
+        self._index.follow(self._text)
+
+    def propose(self, tokens: Sequence[int], k: int) -> tuple[int, list[int]]:
+        """As `SuffixIndex.propose`, but it stops at an answer's end."""
+        match, start = self._index.find(tokens[-MAX_K:])
+        following = list(takewhile(lambda token: token >= 0, self._text[start : start + k]))
+        return (match, following) if match and following else (0, [])
 
 
 def copy_length(draft: str, copy_from: int, match: int, k: int) -> int:

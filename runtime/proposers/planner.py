@@ -57,7 +57,7 @@ class DraftPlanner:
     def _look_up(self, work: Work, k: int) -> int:
         """Copy if the match allows; else leave all k to the draft model, if there is one."""
         match, tokens = self._lookup(work.request, k)
-        if count := copy_length(self._config.draft, self._config.copy_from, match, k):
+        if count := copy_length(self._config.draft, self._config.copy_from, match, len(tokens)):
             work.match, work.lookup = match, tokens
         return count or k * self._has_model
 

@@ -54,6 +54,21 @@ def test_no_lever_changes_a_token(levers, toys, engine_with, monkeypatch):
     assert counters.accepted_tokens
 
 
+@pytest.mark.parametrize(("shared", "salt"), [(True, None), (True, "private"), (False, None)])
+def test_requests_learn_from_each_other_only_when_asked(shared, salt, engine_with):
+    engine, params = (
+        engine_with(draft="suffix", lookup_across_requests=shared),
+        SamplingParams(seed=1, max_tokens=40, ignore_eos=True),
+    )
+    (first,) = engine.generate([[1, 2]], params)
+    second = engine.prepare([1, 2], params, salt).request
+    engine.scheduler.add(second)
+    while engine.scheduler.busy:
+        engine.step()
+    assert second.output == first.tokens
+    assert (second.accepted_tokens > first.accepted_tokens + 15) == (shared and not salt)
+
+
 def test_k_auto_times_its_own_passes_without_disturbing_running_requests(toys, base, engine_with):
     engine = Engine(base.replace(draft=toys.draft))
     reader = engine.prepare([1] * 40, GREEDY)

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from runtime import SamplingParams
 from runtime.models.checkpoint import Checkpoint
 from runtime.models.tokenizer import Tokenizer
-from runtime.proposers.lookup import SuffixIndex
+from runtime.proposers.lookup import SharedAnswers, SuffixIndex
 from runtime.text import TextStream
 
 
@@ -31,6 +31,18 @@ def test_streamed_text_is_the_whole_text_up_to_the_first_stop(tokenizer, text, s
     assert (
         "".join(parts) + stream.take(finished=True) == text[: min(matches)[1] if matches else None]
     )
+
+
+def test_shared_answers_are_copied_up_to_their_end():
+    answers = SharedAnswers()
+    for answer in ([5, 1, 2, 3, 4], [7, 2, 9]):
+        answers.add(answer)
+    assert [answers.propose(tokens, 5) for tokens in ([8, 1, 2], [7, 2], [3, 4], [8])] == [
+        (2, [3, 4]),
+        (2, [9]),
+        (0, []),
+        (0, []),
+    ]
 
 
 def test_lookup_copies_what_followed_the_longest_match():
