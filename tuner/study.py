@@ -94,7 +94,6 @@ class StudyRun:
         }
         return fingerprint(
             study.model_dump(exclude=effort | {"workload": {"prompts"}}),  # type: ignore[arg-type]
-            testbed.base.memory,
             testbed.hardware,
             testbed.revisions,
             [(prompt.tokens, prompt.params) for prompt in corpus.recorded + corpus.unseen],

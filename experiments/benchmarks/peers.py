@@ -89,7 +89,8 @@ def prompts_for(scenario: Scenario, texts: list[str], repeat: int) -> list[str]:
         chosen = [
             pool[(repeat * scenario.requests + i) % len(pool)] for i in range(scenario.requests)
         ]
-    return [f"{repeat}{scenario.max_tokens}. {text}" for text in chosen]
+    tag = scenario.max_tokens + scenario.concurrency - 1  # it differs between scenarios
+    return [f"{repeat}{tag}. {text}" for text in chosen]
 
 
 @contextmanager

@@ -89,6 +89,26 @@ def test_a_study_ends_with_a_measured_winner_that_serves(study_file, tmp_path, c
     assert {trial.knobs["k"] for trial in trials if isinstance(trial.knobs["k"], int)} <= {2, 3, 4}
 
 
+def test_a_study_of_a_trace_and_a_rate_with_two_objectives(study_file, tmp_path, capsys):
+    rows = [f"{index / 100},{300 + index % 7 * 40},{4 + index % 9}" for index in range(300)]
+    (tmp_path / "t.csv").write_text(
+        "\n".join(["TIMESTAMP,ContextTokens,GeneratedTokens", *rows, "4,5000,1"])
+    )
+    loads = {"concurrency": [], "rate": 50, "trace": "t.csv"}
+    path = study_file(
+        workload=loads,
+        slo={"e2e_p50": "1m"},
+        objective=["latency", "goodput"],
+        search={"trials": 8},
+    )
+    assert run_study(path, tmp_path / "out", None, None) == 0
+    result = StudyFolder(tmp_path / "out").result()
+    assert list(result.winner.measured_figures) == ["50 requests/s", "trace t.csv"]
+    assert all(set(point.predicted) == {"latency", "goodput"} for point in result.pareto)
+    assert min(result.predicted_max_rate.values()) > 0
+    assert "1 of the 301 requests in t.csv do not fit" in capsys.readouterr().out
+
+
 def test_kill_resume_ctrl_c_and_a_second_run(study_file, tmp_path, tuner):
     out, port = tmp_path / "out", free_port()
     path = study_file(search={"trials": 120, "rounds": 1000}, slo={"e2e_p99": "1h"})
