@@ -43,6 +43,14 @@ def test_a_wrong_kernel_is_named(kernel, named, monkeypatch):
         check_kernels(kernels, random_case(0))
 
 
+def test_the_users_thread_count_survives_loading():
+    code = (
+        "import torch, runtime.kernels.cpu as c; c.CpuKernels(None); print(torch.get_num_threads())"
+    )
+    env = os.environ | {"OMP_NUM_THREADS": "1"}
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, env=env) == b"1\n"
+
+
 def in_subprocess(function, *arguments, **env):
     """Triton decides at import whether to interpret, so each mode needs a process."""
     code = f"from tests.runtime.triton_checks import {function}; {function}(*{arguments!r})"

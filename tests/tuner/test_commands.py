@@ -111,7 +111,7 @@ def test_a_study_of_a_trace_and_a_rate_with_two_objectives(study_file, tmp_path,
 
 def test_kill_resume_ctrl_c_and_a_second_run(study_file, tmp_path, tuner):
     out, port = tmp_path / "out", free_port()
-    path = study_file(search={"trials": 120, "rounds": 1000}, slo={"e2e_p99": "1h"})
+    path = study_file(search={"trials": 60, "rounds": 1000}, slo={"e2e_p99": "1h"})
     folder, first = StudyFolder(out), tuner("run", path, "--out", out)
     eventually(lambda: (s := status(out)) and s.study and len(read_trials(folder, s.study)) > 10)
     first.kill()

@@ -25,7 +25,11 @@ class CpuKernels(ReferenceKernels):
         super().__init__(torch.device("cpu"), torch.float32)
         if dtype == torch.bfloat16:
             self.dtype = dtype
-        self._threads = min(torch.get_num_threads(), numba.get_num_threads())
+        wanted = torch.get_num_threads()
+        self._threads = min(wanted, numba.get_num_threads())
+        torch.set_num_threads(
+            wanted
+        )  # numba's first call resets the OpenMP setting that they share
 
     def adopt(self, tensor: Tensor) -> Array:
         tensor = tensor.contiguous()
