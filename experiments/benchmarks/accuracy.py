@@ -118,12 +118,18 @@ def scenario(bench: Bench, findings: Findings) -> dict[str, Any]:
     runs = {point: bench.measure(config, window) for point, config in configs.items()}
     calibrating = [EngineConfig.parse(finalist.config) for finalist in result.finalists]
     pairs = [
-        (figures(predictor.simulator.run(config, window)), figures(runs[point]))
+        (predictor.simulator.run(config, window), runs[point])
         for point, config in configs.items()
         if config not in calibrating
     ]
-    errors = {
-        name: [abs(p[name] / m[name] - 1) for p, m in pairs] for name in ("throughput", "e2e_p95")
+    ratios = {
+        name: [figures(replayed)[name] / figures(real)[name] for replayed, real in pairs]
+        for name in ("throughput", "e2e_p95")
+    }
+    errors = {name: [abs(ratio - 1) for ratio in values] for name, values in ratios.items()}
+    # A shared machine's speed drifts between a study and its grid. This takes the common part out.
+    relative = {
+        n: median(abs(r / median(values) - 1) for r in values) for n, values in ratios.items()
     }
 
     speeds = {point: figures(run)["throughput"] for point, run in runs.items()}
@@ -144,7 +150,15 @@ def scenario(bench: Bench, findings: Findings) -> dict[str, Any]:
         "speedup": result.speedup.model_dump(),
         "configs measured, and not calibrating": [len(runs), len(pairs)],
         "median error": {name: median(values) for name, values in errors.items()},
+        "median error, less the common factor": relative,
+        "configs whose every counter replay matched": sum(
+            a.counters == b.counters for a, b in pairs
+        ),
         "worst error": {name: max(values) for name, values in errors.items()},
+        "each draft's best over no speculation": {
+            draft: max(v for point, v in speeds.items() if point[0] == draft) / speeds["none",]
+            for draft in DRAFTS
+        },
         "winner over the grid's remeasured best": winner / max(best),
         "seconds: study, restart, restart-per-trial search": [
             result.seconds,

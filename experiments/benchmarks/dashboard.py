@@ -6,15 +6,15 @@ python -m experiments.benchmarks.dashboard STUDY_DIR [--screenshots DIR]
 import argparse
 import json
 import shutil
+import sqlite3
 import tempfile
 import time
 from collections.abc import Callable
-from itertools import cycle, islice
+from contextlib import closing
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-import optuna
 from playwright.sync_api import Browser, Page
 from rich.console import Console
 
@@ -22,7 +22,7 @@ from experiments.browser import chromium, dashboard_on
 from tuner.builtin.testbed import Testbed
 from tuner.progress import Progress
 from tuner.report.findings import Findings
-from tuner.trials import storage_url
+from tuner.trials import ATTRIBUTE
 from tuner.watch import history
 from tuner.watch.signals import Signals
 
@@ -37,15 +37,23 @@ def seconds_of(work: Callable[[], Any]) -> float:
     return round(time.perf_counter() - start, 2)
 
 
-def enlarge(findings: Findings) -> optuna.Study:
-    """Repeat its trials, and add a day of made-up looks."""
-    url = storage_url(findings.folder)
-    storage = optuna.storages.RDBStorage(url)
-    with storage.engine.connect() as connection:
-        connection.exec_driver_sql("PRAGMA synchronous = OFF")
-    study = optuna.load_study(study_name=findings.name, storage=storage)
-    bare = [optuna.create_trial(values=t.values, user_attrs=t.user_attrs) for t in study.trials]
-    study.add_trials(islice(cycle(bare), TRIALS - len(bare)))
+def add_trials(findings: Findings, total: int) -> None:
+    """Repeat its first trials until it has `total`."""
+    with closing(sqlite3.connect(findings.folder.database)) as database, database:
+        query = "SELECT value_json FROM trial_user_attributes ORDER BY trial_id LIMIT 300"
+        stored = [value for (value,) in database.execute(query)]
+        count, study = database.execute("SELECT count(*), max(study_id) FROM trials").fetchone()
+        for number in range(count, total):
+            insert = "INSERT INTO trials (number, study_id, state) VALUES (?, ?, 'COMPLETE')"
+            row = database.execute(insert, (number, study)).lastrowid
+            insert = (
+                "INSERT INTO trial_user_attributes (trial_id, key, value_json) VALUES (?, ?, ?)"
+            )
+            database.execute(insert, (row, ATTRIBUTE, stored[number % len(stored)]))
+
+
+def add_looks(findings: Findings) -> None:
+    """A day of made-up history."""
     for index in range(LOOKS):
         length = 3.4 - index // 7000 + index % 50 / 200
         look = Signals(time=time.time() + 10 * (index - LOOKS), engines=[], speculating=True)
@@ -53,7 +61,6 @@ def enlarge(findings: Findings) -> optuna.Study:
         look.tokens_per_second, look.mean_seconds = 5 * length, {"tpot": 0.16 / length}
         look.alerts = {"drift": "Acceptance has drifted; tune again."} if length < 3 else {}
         history.append(findings.folder.path / history.FILE, look)
-    return study
 
 
 def show(page: Page, url: str) -> None:
@@ -61,18 +68,15 @@ def show(page: Page, url: str) -> None:
     page.locator(".conclusion").wait_for()
 
 
-def speed(browser: Browser, url: str, study: optuna.Study) -> dict[str, Any]:
+def speed(browser: Browser, url: str, findings: Findings) -> dict[str, Any]:
     page = browser.new_page(viewport=LAPTOP)
     report: dict[str, Any] = {
         "first paint, cold server and browser": seconds_of(lambda: show(page, url))
     }
     report["then its first chart"] = seconds_of(page.locator(".main-svg").first.wait_for)
-    trial = optuna.create_trial(
-        values=[1], user_attrs=study.get_trials(deepcopy=False)[0].user_attrs
-    )
     waits = []
     for count in range(TRIALS + 1, TRIALS + 4):
-        study.add_trial(trial)
+        add_trials(findings, count)
         waits.append(seconds_of(page.get_by_text(f"{count:,}", exact=True).wait_for))
     report["a new trial appears"] = waits
     for name in PAGES[1:]:
@@ -98,9 +102,9 @@ def disturbance(browser: Browser, url: str, findings: Findings) -> list[float]:
     progress = Progress(findings.folder, lead.target, findings.objective, Console(quiet=True))
     progress.status.study, testbed.on_step = findings.name, progress.observe
     progress.start("confirm", "Measuring the finalists", 1)
-    loaded = predictor.under(concurrency=1, requests=2)
+    loaded = predictor.under(concurrency=1, requests=1)
     window, ratios = loaded.windows(loaded.study.workload.loads[0])[0], []
-    for _ in range(3):
+    for _ in range(5):
         page = browser.new_page(viewport=LAPTOP)
         show(page, url)
         page.locator(".main-svg").first.wait_for()
@@ -125,16 +129,17 @@ def screenshots(browser: Browser, url: str, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--screenshots", type=Path, help="only take these, of the study as it is")
+    parser.add_argument("--screenshots", type=Path, help="only take these")
     options = parser.parse_args()
     with chromium() as browser, tempfile.TemporaryDirectory() as scratch:
         findings = Findings.of(Path(shutil.copytree(options.folder, Path(scratch, "study"))))
-        study = None if options.screenshots else enlarge(findings)
+        add_trials(findings, 0 if options.screenshots else TRIALS)
+        add_looks(findings)
         with dashboard_on(findings.folder.path) as url:
-            if study is None:
+            if options.screenshots:
                 screenshots(browser, url, options.screenshots)
                 return
-            print(json.dumps(speed(browser, url, study), indent=2), flush=True)
+            print(json.dumps(speed(browser, url, findings), indent=2), flush=True)
             print("open over closed, then the median:", disturbance(browser, url, findings))
 
 

@@ -121,10 +121,10 @@ def main() -> None:
             for config, runs in zip(configs, zip(*rounds, strict=True), strict=True):
                 measured = summarise(runs, [])["throughput"]
                 predicted = summarise([simulator.run(config, window)], [])["throughput"]
-                print(
-                    f"{title}: {label(config)}: {measured=:.2f}, {predicted=:.2f} tokens/s",
-                    flush=True,
-                )
+                drafting = sum(run.phase_seconds[0] for run in runs) / sum(r.seconds for r in runs)
+                steps = runs[0].counters.steps, simulator.run(config, window).counters.steps
+                figures = f"{measured=:.2f}, {predicted=:.2f} tokens/s; {drafting=:.1%}; {steps=}"
+                print(f"{title}: {label(config)}: {figures}", flush=True)
 
 
 if __name__ == "__main__":

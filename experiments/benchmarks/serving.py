@@ -25,7 +25,7 @@ from runtime import Engine, EngineConfig, SamplingParams
 from tuner.store import replace_file, yaml_text
 from tuner.workload.prompts import PACKAGED, sample_prompts
 
-REPEATS, MAX_TOKENS = 3, 32
+REPEATS, MAX_TOKENS = {1: 9, 8: 3}, 24  # many short pairs, so that the machine's drift cancels
 SOAK_REQUESTS, CONNECTIONS = 2000, 64
 
 
@@ -48,10 +48,10 @@ def overhead(config: EngineConfig, folder: Path) -> dict[str, Any]:
         first = stream_chats(server.url, [prompts.pop()], 1, max_tokens=4)["ttft"]
         report["seconds from command to first token"] = server.start_seconds + first
         in_process([prompts.pop()], 1)
-        for concurrency, count in ((1, 2), (8, 8)):
+        for concurrency, repeats in REPEATS.items():
             pairs = []
-            for _ in range(REPEATS):
-                batch = [prompts.pop() for _ in range(count)]
+            for _ in range(repeats):
+                batch = [prompts.pop() for _ in range(concurrency)]
                 served = stream_chats(server.url, batch, concurrency, max_tokens=MAX_TOKENS)
                 pairs.append((served["tokens_per_second"], in_process(batch, concurrency)))
             ratio = median(http / direct for http, direct in pairs)
