@@ -14,6 +14,7 @@ from tuner.result import Equality
 from tuner.space import Choices, Space, complexity
 from tuner.spec import Load
 from tuner.standings import Arm, judge
+from tuner.statistics import MIN_ROUNDS
 from tuner.store import StudyFolder
 from tuner.workload.corpus import Corpus
 from tuner.workload.traffic import Window, make_window
@@ -79,6 +80,12 @@ class Confirmation:
             turn = index % len(due)  # each goes first in turn, so that drift favours none
             for arm in due[turn:] + due[:turn]:
                 self._measure(arm, index)
+
+    def seconds_to_verdict(self, newcomers: int) -> float:
+        """What measuring needs before there can be a verdict, if so many more configs join."""
+        able = [arm for arm in self.ledger.arms if not arm.failure]
+        owed = newcomers * MIN_ROUNDS + sum(max(MIN_ROUNDS - len(arm.rounds), 0) for arm in able)
+        return owed * max(map(self._round_seconds, able), default=0)
 
     def save(self) -> None:
         self._folder.write(self._file, Ledger, self.ledger)

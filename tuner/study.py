@@ -146,20 +146,29 @@ class StudyRun:
         confirmation.enter(finalists, search.space, search.predictor, self._left())
         self.progress.start("confirm", "Measuring the finalists", 6 * len(ledger.arms))
         confirmation.run(_ROUNDS_BEFORE_CORRECTION, self._left)
-        if (
-            not ledger.reranked
-            and judge(self.study, ledger.arms).rounds >= _ROUNDS_BEFORE_CORRECTION
-        ):
+        rounds = judge(self.study, ledger.arms).rounds
+        if not ledger.reranked and rounds >= _ROUNDS_BEFORE_CORRECTION:
             search.predictor = self._fit(record, profile)
-            if self._newcomers(search):
-                search.run(
-                    len(search.tried) + _FURTHER_TRIALS, self._for_at_most(_SEARCH_SHARE / 4)
-                )
-            newcomers = self._newcomers(search)
-            ledger.reranked = True
-            confirmation.enter(newcomers, search.space, search.predictor, self._left())
+            self._rerank(search)
         confirmation.run(settings.rounds, self._left)
         search.predictor = self._fit(record, profile)
+
+    def _rerank(self, search: Search) -> None:
+        """If correction changed the ranking, search on and add the new leaders, unless measuring
+        them would leave the budget short of a verdict."""
+        confirmation = self.confirmation
+        if newcomers := self._newcomers(search):
+            if confirmation.seconds_to_verdict(len(newcomers)) > self._left():
+                self.notes.append(
+                    "Measurement changed the predicted ranking, with no time left to act on it. "
+                    "The same command measures the new leader."
+                )
+                return
+            search.run(len(search.tried) + _FURTHER_TRIALS, self._for_at_most(_SEARCH_SHARE / 4))
+            confirmation.enter(
+                self._newcomers(search), search.space, search.predictor, self._left()
+            )
+        confirmation.ledger.reranked = True
 
     def _shortlist(self, search: Search) -> list[Choices]:
         shortlist = Shortlist(search.space, search.predictor)

@@ -17,7 +17,9 @@ from tuner.builtin.testbed import Testbed as Bed
 from tuner.commands.bench import bench_config
 from tuner.commands.run import run_study
 from tuner.commands.verify import verify_config
+from tuner.confirm import Confirmation
 from tuner.store import StudyFolder, yaml_text
+from tuner.study import StudyRun
 from tuner.trials import read_trials
 
 
@@ -151,6 +153,22 @@ def test_a_budget_that_ends_first_is_unconfirmed_and_each_run_gets_further(study
         "none",
         None,
     )
+
+
+@pytest.mark.parametrize(("round_seconds", "joins"), [(0, True), (150, False)])
+def test_a_new_leader_joins_only_if_a_verdict_stays_in_reach(
+    round_seconds, joins, study_file, tmp_path, monkeypatch
+):
+    leader = {"draft": "none", "prefill_chunk": 32, "verify_chunk": 16}
+    monkeypatch.setattr(StudyRun, "_newcomers", lambda *_: [leader])
+    monkeypatch.setattr(Confirmation, "_round_seconds", lambda *_: round_seconds)
+    run_study(
+        study_file(search={"draft": "ngram", "k": 2, "trials": 4}), tmp_path / "out", None, None
+    )
+    result = StudyFolder(tmp_path / "out").result()
+    assert any(leader.items() <= f.config.items() for f in result.finalists) == joins
+    assert {finalist.rounds for finalist in result.finalists} == {3}
+    assert any("no time left" in note for note in result.notes) != joins
 
 
 def test_a_full_disk_is_a_clear_error_that_loses_nothing(tmp_path):
