@@ -39,21 +39,25 @@ class _Channel:
 
 
 class AsyncEngine:
+    engine: Engine
+
     def __init__(
         self,
         engine: Engine | EngineConfig,
         max_waiting: int = MAX_WAITING,
         max_unread_tokens: int = MAX_UNREAD_TOKENS,
     ) -> None:
-        self.engine = engine if isinstance(engine, Engine) else Engine(engine)
+        """Given a config, it loads on its own thread, which is the faster way on a CPU: OpenMP
+        stops spinning between kernels once a second thread has started a team."""
         self._max_waiting, self._max_unread_tokens = max_waiting, max_unread_tokens
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._open: dict[Request, tuple[Reader, int, _Channel]] = {}  # the engine thread's own
         self._outstanding = 0  # the callers' own
         self._finished: list[Request] = []
-        self.engine.scheduler.on_finish.append(self._finished.append)
-        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        loaded: Future[Engine] = Future()
+        self._thread = threading.Thread(target=self._start, args=(engine, loaded), daemon=True)
         self._thread.start()
+        loaded.result()
 
     async def __aenter__(self) -> Self:
         return self
@@ -131,6 +135,16 @@ class AsyncEngine:
 
         self._commands.put(apply)
         await asyncio.wrap_future(done)
+
+    def _start(self, engine: Engine | EngineConfig, loaded: Future[Engine]) -> None:
+        try:
+            self.engine = engine if isinstance(engine, Engine) else Engine(engine)
+        except BaseException as error:
+            loaded.set_exception(error)
+            return
+        self.engine.scheduler.on_finish.append(self._finished.append)
+        loaded.set_result(self.engine)
+        self._run()
 
     def _run(self) -> None:
         scheduler, closing = self.engine.scheduler, False

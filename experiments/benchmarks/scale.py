@@ -23,7 +23,14 @@ def replay_rates(folder: Path) -> dict[str, int]:
     for concurrency in (1, 8, 64):
         loaded = predictor.under(concurrency=concurrency, requests=512)
         window = loaded.windows(loaded.study.workload.loads[0])[0]
-        for name, config in (("plain", lead.replace(draft="none")), ("k = 5", lead.replace(k=5))):
+        chain = lead.replace(k=5, tree_depth=0, copy_from=0)
+        kinds = {
+            "plain": chain.replace(draft="none"),
+            "chain": chain,
+            "tree": chain.replace(tree_depth=4),
+        }
+        for name, config in kinds.items():
+            predictor.simulator.run(config, window)  # fills the caches that all trials share
             start = time.process_time()
             steps = predictor.simulator.run(config, window).counters.request_steps
             rates[f"{name}, {concurrency} at a time"] = round(steps / (time.process_time() - start))

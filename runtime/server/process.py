@@ -10,7 +10,6 @@ import uvicorn
 
 from runtime.async_engine import AsyncEngine
 from runtime.config import EngineConfig
-from runtime.engine import Engine
 from runtime.errors import UserError
 from runtime.server.app import create_app
 
@@ -30,9 +29,9 @@ async def _reload(served: AsyncEngine, path: Path, one_at_a_time: asyncio.Lock) 
 
 
 async def _serve(
-    engine: Engine, path: Path, bound: socket.socket, api_key: str | None, name: str | None
+    served: AsyncEngine, path: Path, bound: socket.socket, api_key: str | None, name: str | None
 ) -> None:
-    async with AsyncEngine(engine) as served:
+    async with served:
         reloads: set[asyncio.Task[None]] = set()
         lock = asyncio.Lock()
 
@@ -53,11 +52,11 @@ async def _serve(
         )
         host, port = bound.getsockname()[:2]
         bound.listen()
-        _log.info("Serving %s on http://%s:%d", engine.config.target, host, port)
+        _log.info("Serving %s on http://%s:%d", served.engine.config.target, host, port)
         await uvicorn.Server(settings).serve([bound])
 
 
 def serve(path: Path, bound: socket.socket, api_key: str | None, name: str | None = None) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
-    engine = Engine(EngineConfig.load(path).require_faithful(path))
-    asyncio.run(_serve(engine, path, bound, api_key, name))
+    served = AsyncEngine(EngineConfig.load(path).require_faithful(path))
+    asyncio.run(_serve(served, path, bound, api_key, name))
