@@ -33,8 +33,9 @@ def dashboard_process(folder: Path, port: int) -> Iterator[subprocess.Popen]:
     script = str(Path(package.origin).with_name("app.py"))
     command = [
         sys.executable,
+        "-P",  # so that a `dashboard` in the current folder is not run in place of ours
         "-m",
-        "streamlit",
+        "dashboard",
         "run",
         script,
         *options,
