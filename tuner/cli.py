@@ -1,5 +1,6 @@
 """The `tuner` command. Each subcommand imports what it needs only when it runs."""
 
+import io
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -142,6 +143,8 @@ def workload(file: Path, as_json: AsJson = False) -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # users' text, on an ASCII terminal
     try:
         app(prog_name="tuner")
     except UserError as error:

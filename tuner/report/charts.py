@@ -206,5 +206,5 @@ def step_time(finalists: Sequence[Finalist]) -> go.Figure:
         )
         for phase, colour in zip(next(iter(timed.values()), ()), COLOURS, strict=False)
     ]
-    title = "Where the time goes, measured on the same requests"
+    title = "Where the time goes, measured"
     return figure(title, "seconds", "", *bars, barmode="stack", legend_traceorder="normal")

@@ -53,7 +53,8 @@ def headline(result: Result) -> str:
 
 
 def provenance(result: Result) -> str:
-    return f"{headline(result)}\nMeasured on {result.hardware}, with the {result.engine} engine."
+    engine = f"with the {result.engine} engine"
+    return f"The study's verdict: {headline(result)}\nMeasured on {result.hardware}, {engine}."
 
 
 def _knob_text(effect: KnobEffect, value: object) -> str:

@@ -129,5 +129,6 @@ def _right(title: str, values: list[float]) -> dict:
         "side": "right",
         "range": [0, top],
         "showgrid": False,
+        "tickmode": "auto",
         "automargin": True,
     }
