@@ -47,8 +47,7 @@ class AsyncEngine:
         max_waiting: int = MAX_WAITING,
         max_unread_tokens: int = MAX_UNREAD_TOKENS,
     ) -> None:
-        """Given a config, it loads on its own thread, which is the faster way on a CPU: OpenMP
-        stops spinning between kernels once a second thread has started a team."""
+        """Given a config, it loads on its own thread, so that one thread alone runs kernels."""
         self._max_waiting, self._max_unread_tokens = max_waiting, max_unread_tokens
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._open: dict[Request, tuple[Reader, int, _Channel]] = {}  # the engine thread's own
