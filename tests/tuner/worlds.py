@@ -39,7 +39,7 @@ def world(match=0.8, prompt_tokens=20, **study):
     ]
     answers = [Answer(rng.integers(1000, size=48).tolist(), 48, False) for _ in prompts]
     hits = [(rng.random(48) < match).tolist() for _ in prompts]
-    record = Record(prompts, answers, {"d": [Guesses(each, each, []) for each in hits]})
+    record = Record(prompts, answers, {"d": [Guesses(each, []) for each in hits]})
     study["search"] = {
         "draft": ["none", "d"],
         "k": [*range(1, 9)],

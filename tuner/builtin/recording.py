@@ -55,12 +55,10 @@ def record_guesses(
 ) -> Guesses:
     request = Request(prompt.tokens, prompt.params, stop_ids)
     request.tokens += answer.tokens
-    guesses, kernels = Guesses([], [], []), draft.kernels
+    guesses, kernels = Guesses([], []), draft.kernels
     truth = torch.tensor(request.tokens, device=kernels.device)
     for rows, seeds, positions in read_along(draft, request, len(prompt.tokens), vocabulary):
         tokens = truth[positions]
-        likeliest = kernels.pick(rows._replace(temperature=rows.temperature * 0), seeds, positions)
-        guesses.greedy += (likeliest == tokens).tolist()
         guesses.coupled += (kernels.pick(rows, seeds, positions) == tokens).tolist()
         confidence, options = best_options(rows, seeds, positions, bool(prompt.params.temperature))
         found, option = (options == tokens[:, None]).max(1)
@@ -72,8 +70,7 @@ def record_guesses(
                 logit >= rows.cutoff
             )
             guesses.draft_probs += probs.nan_to_num(0).tolist()
-    beyond = len(answer.tokens) - len(guesses.greedy)  # past the draft's context
-    guesses.greedy += [False] * beyond
+    beyond = len(answer.tokens) - len(guesses.coupled)  # past the draft's context
     guesses.coupled += [False] * beyond
     guesses.confidence += [[0.0] * OPTIONS] * beyond
     guesses.option += [-1] * beyond

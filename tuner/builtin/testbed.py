@@ -66,7 +66,7 @@ class Testbed:
             self.library.fetch(name)
 
     def load(self) -> None:
-        """Also settles `base`'s dtype and memory."""
+        """Also settles `base`'s memory."""
         library = self.library
         self.footprints: dict[str, Footprint] = {
             name: library.load(name).footprint for name in (self.base.target, *self._drafts)

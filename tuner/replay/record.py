@@ -26,7 +26,6 @@ class Guesses:
     """One draft model along one answer, given the true text before each token."""
 
     coupled: list[bool]  # it picks the target's token under the shared noise
-    greedy: list[bool]  # its likeliest token is the target's
     draft_probs: list[float]  # of the target's token, after the filters; empty if greedy
     # For trees: its log confidence in its best few tokens, and which is the target's, or -1.
     confidence: list[list[float]] = field(default_factory=list)
@@ -42,8 +41,7 @@ class Record:
     guesses: dict[str, list[Guesses]]
 
     def chain_runs(self, index: int, draft: str, method: str) -> list[int]:
-        """How many tokens of an endless chain are accepted. `method` may also be `greedy`, for
-        engines whose drafts do not sample."""
+        """How many tokens of an endless chain are accepted."""
         answer, guesses = self.answers[index], self.guesses[draft][index]
         if method in ("ratio", "block") and self.prompts[index].params.temperature:
             # These use noise of their own, so they replay in distribution only.
@@ -56,7 +54,7 @@ class Record:
                 ]
             hits = uniforms < ratios
         else:
-            hits = np.array(guesses.greedy if method == "greedy" else guesses.coupled)
+            hits = np.array(guesses.coupled)
         return [_leading(hits[start : start + MAX_K]) for start in range(len(hits))]
 
     def tree_runs(self, index: int, draft: str, k: int, depth: int) -> list[int]:
