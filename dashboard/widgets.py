@@ -31,6 +31,11 @@ def table(frame: pd.DataFrame) -> None:
     st.html(style + frame.to_html(border=0, classes="facts"))
 
 
+def download(label: str, content: str | bytes | Callable[[], str], name: str) -> None:
+    """Without the usual redraw, which would withdraw a file that the next click asks for."""
+    st.download_button(label, content, name, on_click="ignore")
+
+
 def chart(figure: go.Figure, key: str) -> None:
     st.plotly_chart(figure, key=key, config={"displaylogo": False})
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import streamlit as st
 
 from dashboard.data import CachedFindings, load
-from dashboard.widgets import choice, conclusion, entry, table
+from dashboard.widgets import choice, conclusion, download, entry, table
 from runtime.config import EngineConfig
 from tuner.engines import ENGINES
 from tuner.export import export_text
@@ -24,7 +24,7 @@ def render() -> None:
     else:
         conclusion("A config can be exported once the study has measured it and ended.")
     if len(trials := findings.trials):
-        st.download_button(
+        download(
             f"Download all {len(trials):,} trials as CSV", lambda: trials_csv(trials), "trials.csv"
         )
     st.subheader("Compare with another study")
@@ -50,4 +50,4 @@ def _render_config(findings: CachedFindings, result: Result) -> None:
         standing = "as it was measured" if engine == "builtin" else "unverified on that engine"
         conclusion(f"This is {names[index]}, for {engine}, {standing}.")
     st.code(text, "yaml" if name.endswith("yaml") else "bash", wrap_lines=True)
-    st.download_button(f"Download {name}", text, name)
+    download(f"Download {name}", text, name)

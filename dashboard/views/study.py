@@ -5,7 +5,7 @@ import time
 import streamlit as st
 
 from dashboard.data import CachedFindings, load
-from dashboard.widgets import chart, conclusion, follow, grid, lines
+from dashboard.widgets import chart, conclusion, download, follow, grid, lines
 from tuner.report import charts, sections
 from tuner.report.summary import headline, knob_lines, reasons
 from tuner.scoring import UNITS
@@ -30,9 +30,7 @@ def render() -> None:
             st.subheader("Tuned config")
             lines(knob_lines(result))
             if findings.folder.tuned.is_file():
-                st.download_button(
-                    "Download tuned.yaml", findings.folder.tuned.read_bytes(), "tuned.yaml"
-                )
+                download("Download tuned.yaml", findings.folder.tuned.read_bytes(), "tuned.yaml")
         st.subheader("Why")
         lines(reasons(result) + result.notes)
 
