@@ -8,7 +8,8 @@ from pathlib import Path
 
 from playwright.sync_api import Browser, sync_playwright
 
-from experiments.benchmarks.servers import free_port, wait_until_up
+from experiments.benchmarks.servers import wait_until_up
+from runtime.ports import free_port
 from tuner.commands.dashboard import dashboard_process
 
 CHROMIUM = next(

@@ -16,6 +16,7 @@ MAX_K = 32
 KNOBS = ("draft", "k", "prefill_chunk", "verify_chunk", "draft_kv_share")
 LEVERS = ("verification", "tree_depth", "copy_from")
 LOOKUPS = ("ngram", "suffix")
+HEADS = ("eagle", "eagle3", "mtp")  # drafts that only an outside engine can run
 LONGEST_AUTO_K = 8
 
 _DTYPE_SPELLINGS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
@@ -65,7 +66,7 @@ def _parse_draft(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     keyword = value.strip().lower().replace("-", "")
-    return keyword if keyword in ("none", *LOOKUPS) else value.strip()
+    return keyword if keyword in ("none", "mtp", *LOOKUPS) else value.strip()
 
 
 def _check_version(value: Any) -> Any:
@@ -89,10 +90,21 @@ def is_model(draft: str) -> bool:
     return draft != "none" and draft not in LOOKUPS
 
 
+def split_draft(draft: str) -> tuple[str, str]:
+    """Its kind and its model. `eagle3:NAME` is a head, and `mtp` is one within the target."""
+    kind, _, model = draft.partition(":")
+    if kind.lower() in HEADS:
+        return kind.lower(), model.strip()
+    return ("model", draft) if is_model(draft) else (draft, "")
+
+
 def locate(name: str, folder: Path) -> str:
-    """A model folder named in a file, found from that file's folder. Hub names stay as they are."""
-    path = folder / Path(name).expanduser()
-    return str(path.resolve()) if is_model(name) and path.is_dir() else name
+    """A model named in a file, found from that file's folder. Hub names stay as they are."""
+    kind, model = split_draft(name)
+    path = folder / Path(model).expanduser()
+    if is_model(name) and model and (path.is_dir() or path.suffix.lower() == ".gguf"):
+        return f"{kind}:{path.resolve()}" if kind in HEADS else str(path.resolve())
+    return name
 
 
 class Deployment(Settings):

@@ -13,6 +13,11 @@ def is_loopback(host: str) -> bool:
         return False
 
 
+def free_port() -> int:
+    with bind("127.0.0.1", 0) as probe:
+        return probe.getsockname()[1]
+
+
 def bind(host: str, port: int) -> socket.socket:
     """A socket that holds the address but does not listen yet, so callers are refused, not hung."""
     bound = socket.socket(

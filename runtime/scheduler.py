@@ -5,6 +5,7 @@ It sees time and models only through its clock and executor, so replay drives th
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from math import ceil
 
 from runtime.blocks import BlockPool
 from runtime.budget import Capacity
@@ -17,6 +18,9 @@ from runtime.step import BROKEN, DRAFT_REREAD, Clock, Executor, Outcome, Work
 
 
 class Scheduler:
+    planner_type = DraftPlanner
+    prefill_share = 0.5  # of a step's rows, which draft tokens must leave to waiting prompts
+
     def __init__(
         self,
         config: EngineConfig,
@@ -54,7 +58,7 @@ class Scheduler:
         self._max_running = min(config.max_batch, self._chunk)  # every decode is sure of its row
         while len(self.running) > self._max_running:
             self._preempt()
-        self._planner = DraftPlanner(config, self) if config.max_k else None
+        self._planner = self.planner_type(config, self) if config.max_k else None
         # A lookup needs the last token, so it cannot run ahead of the device.
         self._overlap = self._may_overlap and not (self._planner and self._planner.looks_up)
 
@@ -110,7 +114,7 @@ class Scheduler:
         if self.waiting and preemptions == self.counters.preemptions:
             pending = self._admit(prefilling, pending, spare)
         if self._planner and step:
-            kept = min(pending, (self._chunk + 1) // 2, spare) if pending else 0
+            kept = min(pending, ceil(self._chunk * self.prefill_share), spare) if pending else 0
             spare -= self._planner.plan(step, len(self.running), spare - kept)
         for request in prefilling:
             if not spare:

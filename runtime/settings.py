@@ -34,19 +34,27 @@ def open_text(path: Path) -> IO[str]:
     )
 
 
-def read_yaml(path: Path) -> dict[Any, Any]:
+def read_text(path: Path) -> str:
+    """A settings file, with Unix line ends."""
     with open_text(path) as file:
+        if path.stat().st_size > MAX_SETTINGS_BYTES:
+            raise UserError(f"{path} is over the limit of 256 KiB for a settings file.")
         try:
-            if path.stat().st_size > MAX_SETTINGS_BYTES:
-                raise UserError(f"{path} is over the limit of 256 KiB for a settings file.")
-            data = YAML(typ="safe", pure=True).load(file.read())
-        except RecursionError as error:
-            raise UserError(f"{path} is nested too deeply.") from error
-        except (YAMLError, ValueError, TypeError) as error:
-            mark = getattr(error, "problem_mark", None)
-            line = f", line {mark.line + 1}" if mark else ""
-            problem = getattr(error, "problem", None) or error
-            raise UserError(f"{path}{line}: not valid YAML: {problem}.") from error
+            return re.sub(r"\r\n?", "\n", file.read())
+        except UnicodeError as error:
+            raise UserError(f"{path} is not a text file: {error}.") from error
+
+
+def read_yaml(path: Path) -> dict[Any, Any]:
+    try:
+        data = YAML(typ="safe", pure=True).load(read_text(path))
+    except RecursionError as error:
+        raise UserError(f"{path} is nested too deeply.") from error
+    except (YAMLError, ValueError, TypeError) as error:
+        mark = getattr(error, "problem_mark", None)
+        line = f", line {mark.line + 1}" if mark else ""
+        problem = getattr(error, "problem", None) or error
+        raise UserError(f"{path}{line}: not valid YAML: {problem}.") from error
     if not isinstance(data, dict):
         raise UserError(f"{path} must hold `key: value` lines, with a space after each colon.")
     return data

@@ -32,6 +32,7 @@ Port = Annotated[int, Option(min=0, max=65535)]
 def run(
     study: Annotated[Path | None, Argument(help="Leave it out for the built-in study.")] = None,
     out: Annotated[Path | None, Option(help="[default: studies/ and the file's name]")] = None,
+    engine: Annotated[str | None, Option(help="Measure on this engine, not the study's.")] = None,
     dashboard: Annotated[bool, Option("--dashboard", help="Show it live in a browser.")] = False,
     port: Annotated[int, Option(min=1, max=65535, help="The dashboard's port.")] = 8501,
     metrics_port: Annotated[
@@ -39,10 +40,11 @@ def run(
     ] = None,
 ) -> None:
     """Tune speculative decoding. The same command resumes."""
-    from tuner.commands.run import run_study
+    from tuner.commands.run import RunOptions, run_study
 
     folder = out or (DEFAULT_FOLDER.with_name(study.stem) if study else DEFAULT_FOLDER)
-    raise typer.Exit(run_study(study, folder, port if dashboard else None, metrics_port))
+    options = RunOptions(engine, port if dashboard else None, metrics_port)
+    raise typer.Exit(run_study(study, folder, options))
 
 
 @app.command()

@@ -1,11 +1,15 @@
 """A study's answer in another engine's form."""
 
+import shlex
+
 from runtime.config import EngineConfig, is_model
 from runtime.errors import UserError
-from tuner.engines import ENGINES
-from tuner.engines.adapter import Adapter, Export
+from tuner.engines import ENGINES, LAUNCHABLE
+from tuner.engines.adapter import Adapter, Export, Options
+from tuner.engines.files import fresh_file
 from tuner.report.findings import Findings
 from tuner.report.summary import provenance
+from tuner.result import Result
 from tuner.space import label
 from tuner.trials import read_trials
 
@@ -19,29 +23,64 @@ def adapter_for(engine: str) -> Adapter:
     return ENGINES[name]
 
 
-def export_text(findings: Findings, adapter: Adapter, config: EngineConfig | None = None) -> str:
+def doubt(result: Result, adapter: Adapter) -> str | None:
+    """Why the study does not vouch for its winner on this engine, if it does not."""
+    if result.engine != adapter.name:
+        return f"it was measured on the {result.engine} engine, and timings will differ"
+    if result.verdict in ("infeasible", "unconfirmed"):
+        return f"its verdict is {result.verdict}"
+    return None
+
+
+def how_to_confirm(findings: Findings, result: Result, adapter: Adapter) -> str:
+    if adapter.name not in LAUNCHABLE:
+        return f"A study cannot run on {adapter.name}, so benchmark it there yourself."
+    source = findings.status.source if findings.status else None
+    command = ["tuner", "run", *filter(None, [source])]
+    if result.engine != adapter.name:
+        out = f"{findings.folder.path.resolve()}-{adapter.name}"
+        gguf = "With its models named as GGUF files, this" * (adapter.name == "llama.cpp")
+        command += ["--engine", adapter.name, "--out", out]
+        return f"{gguf or 'This'} confirms it: {shlex.join(command)}"
+    command += ["--out", str(findings.folder.path)]
+    first = "Ease the SLO or the load, then" if result.verdict == "infeasible" else "To go on,"
+    return f"{first} run: {shlex.join(command)}"
+
+
+def export_text(
+    findings: Findings,
+    adapter: Adapter,
+    config: EngineConfig | None = None,
+    flags: Options | None = None,
+) -> str:
     """Of `config` or the study's winner; if the engine cannot run that, of the nearest it can."""
-    result = findings.result
-    if result is None:
-        raise UserError(f"{findings.folder.path} has no finished study.")
-    config = config or EngineConfig.parse(result.best)
-    notes = [
-        provenance(result),
-        f"UNVERIFIED on {adapter.name}, where timings will differ.",
-    ]
+    result = findings.finished
+    if config is None:
+        config, flags = EngineConfig.parse(result.best), result.flags
+    notes = [provenance(result)]
+    if reason := doubt(result, adapter):
+        notes.append(f"UNVERIFIED on {adapter.name}: {reason}.")
+    start = f"Start it with: {adapter.start.replace('TARGET', shlex.quote(config.target))}"
+    if result.engine == adapter.name:
+        return findings.base_file.tuned(config, flags or {}, "\n".join([*notes, start]))
     if lacking := adapter.lacks(config, _same_vocabulary(findings, config)):
         config = _best_runnable(findings, adapter, config)
         notes.append(f"Left out, as {adapter.name} lacks them: {', '.join(lacking)}.")
         notes.append(f"This is the best config that it can run, as predicted: {label(config)}.")
-    notes.append(f"It has no setting like these of ours: {', '.join(_OURS_ALONE)}.")
-    export = Export(config, "\n".join(notes), result.revisions, _same_vocabulary(findings, config))
-    return adapter.write(export)
+    if result.engine == "builtin":
+        notes.append(f"It has no setting like these of ours: {', '.join(_OURS_ALONE)}.")
+    else:
+        notes.append(f"Left out: the base file and flags that {result.engine} ran with.")
+    export = Export(config, result.revisions, _same_vocabulary(findings, config))
+    return fresh_file(adapter, export, "\n".join([*notes, start]))
 
 
 def _same_vocabulary(findings: Findings, config: EngineConfig) -> bool:
     predictor = findings.predictor
     if not predictor or not is_model(config.draft):
         return True
+    if predictor.simulator.policy:
+        return findings.base_file.export(config).same_vocabulary
     target, draft = (predictor.simulator.footprints[name] for name in (config.target, config.draft))
     return target.vocabulary == draft.vocabulary
 

@@ -16,6 +16,7 @@ from rich.progress import Progress as Bars
 from runtime.config import EngineConfig, FormatVersion
 from runtime.step import Outcome, Work
 from tuner.result import Finalist
+from tuner.runs import Run
 from tuner.space import label
 from tuner.store import StudyFolder
 
@@ -37,6 +38,7 @@ class Live(BaseModel):
 class Status(BaseModel):
     format_version: FormatVersion = 1
     study: str = ""
+    source: str | None = None  # the study file
     target: str
     objective: str
     phase: Phase = "load"
@@ -117,6 +119,17 @@ class Progress:
             )
             self._recent[:] = 0
             self.show()
+
+    def observe_run(self, config: EngineConfig, run: Run) -> None:
+        """Take in a whole window, from an engine that does not show its steps."""
+        counters = run.counters
+        self.status.live = Live(
+            config=label(config),
+            throughput=counters.generation_tokens / run.seconds,
+            acceptance_rate=counters.accepted_tokens / max(counters.draft_tokens, 1),
+            step_seconds=run.seconds / max(counters.steps, 1),
+        )
+        self.advance()
 
     @contextmanager
     def deferring_interrupts(self) -> Iterator[None]:

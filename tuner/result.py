@@ -44,9 +44,14 @@ class Equality(BaseModel):
         else:
             self.identical += 1
 
+    def __add__(self, other: "Equality") -> "Equality":
+        return Equality(**{name: value + getattr(other, name) for name, value in self})
+
 
 class Finalist(BaseModel):
     config: Config
+    flags: Config = {}  # an outside engine's, where they differ from the study's first choices
+    current: bool = False  # whether it is the outside engine's config as it stood
     predicted: float  # the objective, as predicted before this config was first measured
     measured: float | None
     predicted_figures: Figures
@@ -87,11 +92,16 @@ class Result(BaseModel):
     study: str
     verdict: Verdict
     best: Config
+    flags: Config = {}  # as a finalist's
     # Of the best speculative config over the best without, whichever won.
     speedup: Interval
+    # For an outside engine: the winner against its config as it stood, and the keys that differ.
+    speedup_over_current: Interval | None = None
+    changes: list[str] = []
     objective: str
     finalists: list[Finalist] = []
     trials: int = 0
+    launches: int = 0  # of an outside engine
     seconds: float
     pareto: list[ParetoPoint] = []
     knobs: list[KnobEffect] = []
@@ -109,7 +119,8 @@ class Result(BaseModel):
 
     @property
     def winner(self) -> Finalist | None:
-        return next((f for f in self.finalists if f.config == self.best), None)
+        alike = [f for f in self.finalists if (f.config, f.flags) == (self.best, self.flags)]
+        return next(iter(alike), None)
 
     @property
     def exportable(self) -> list[Finalist]:

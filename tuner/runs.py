@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from runtime.counters import Counters
@@ -30,6 +30,12 @@ class Run:
     counters: Counters = field(default_factory=Counters)
     phase_seconds: tuple[float, float, float] = (0, 0, 0)  # draft, score, verify
     outputs: list[list[int]] = field(default_factory=list)  # for each job; measured runs only
+
+    def delayed(self, seconds: float, concurrency: int | None) -> "Run":
+        """As if each request had spent `seconds` on its way in."""
+        served = [request._replace(arrived=request.arrived - seconds) for request in self.served]
+        in_a_row = len(served) / concurrency if concurrency else 1
+        return replace(self, served=served, seconds=self.seconds + in_a_row * seconds)
 
 
 def drive(

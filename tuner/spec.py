@@ -21,6 +21,7 @@ from runtime.config import (
 )
 from runtime.settings import Lowered, Settings, plain_key, read_yaml
 from runtime.units import Duration
+from tuner.placement import EngineChoice
 
 BUILT_IN_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 # Small members of a family, tried as drafts when a study names none.
@@ -148,6 +149,9 @@ class Workload(Settings):
         loads = [Load._make((kind, value)) for kind in kinds for value in getattr(self, kind)]
         return list(dict.fromkeys(loads)) or [Load("concurrency", 1)]
 
+    def largest_batch(self, seats: int) -> int:
+        return max(min(x.value, seats) if x.kind == "concurrency" else seats for x in self.loads)
+
 
 _SLO_KEY = re.compile(r"(ttft|tpot|e2e)_p([0-9]{1,2}(?:\.[0-9]{1,3})?)")
 
@@ -170,13 +174,17 @@ def _slo_keys(value: Any) -> Any:
     return {plain_key(key): limit for key, limit in value.items()}
 
 
+def _named(value: Any) -> Any:
+    return {"name": value} if isinstance(value, str) else value
+
+
 class Study(Deployment):
-    engine: Annotated[Literal["builtin"], Lowered] = "builtin"
+    engine: Annotated[EngineChoice, BeforeValidator(_named)] = EngineChoice()
     workload: Workload = Workload()
     search: Search = Search()
     objective: Annotated[tuple[Annotated[Objective, Lowered], ...], Listed] = ()
     slo: Annotated[dict[str, Duration], BeforeValidator(_slo_keys)] = Field(default_factory=dict)
-    budget: Duration = 300
+    budget: Duration | None = None
     seed: int = Field(default=0, ge=0, lt=2**32)
     price_per_hour: Positive | None = None
 
@@ -187,18 +195,21 @@ class Study(Deployment):
         return self
 
     @classmethod
-    def load(cls, path: Path | None) -> Self:
-        """The built-in study if there is no `path`. Paths in a file count from its folder."""
-        if path is None:
-            return cls(target=BUILT_IN_TARGET)
-        study, folder = cls.parse(read_yaml(path), path), path.parent
+    def load(cls, path: Path | None, engine: str | None = None) -> Self:
+        """The built-in study if there is no `path`. Paths in a file count from its folder.
+        `engine` replaces the study's own, unless it is the same."""
+        study = cls.parse(read_yaml(path), path) if path else cls(target=BUILT_IN_TARGET)
+        folder = path.parent if path else Path()
+        if engine and EngineChoice.parse({"name": engine}, "--engine").name != study.engine.name:
+            study = study.replace(engine=engine)
 
         def find(name: str) -> str:
-            return str((folder / Path(name.replace("\\", "/")).expanduser()).resolve())
+            return str(folder.resolve() / Path(name.replace("\\", "/")).expanduser())
 
         workload = study.workload
         return study.replace(
             target=locate(study.target, folder),
+            engine=study.engine.located(find),
             search=study.search.replace(
                 draft=[locate(name, folder) for name in study.search.draft]
             ),
@@ -207,6 +218,11 @@ class Study(Deployment):
                 trace=[find(name) for name in workload.trace],
             ),
         )
+
+    @property
+    def seconds(self) -> float:
+        """The budget. An outside engine must be started several times."""
+        return self.budget or (1800 if self.engine.outside else 300)
 
     @property
     def drafts(self) -> list[str]:

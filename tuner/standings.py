@@ -2,7 +2,8 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,23 +33,27 @@ class Arm:
     rounds: list[list[Run]] = field(default_factory=list)  # a run for each load
     failure: str | None = None  # why it could not run
     equality: Equality = field(default_factory=Equality)
-    checked_rounds: int = 0
+    flags: dict[str, Any] = field(default_factory=dict)  # as a Finalist's
+    current: bool = False
+    again: list[list[Run]] = field(default_factory=list)  # its rounds in a second launch
+
+    def launches(self, rounds: int | None) -> list[list[list[Run]]]:
+        return [each[:rounds] for each in (self.rounds, self.again) if each]
 
     def measured(self, study: Study, rounds: int | None = None) -> Score:
         if self.failure or not self.rounds:
             return cannot_run(study)
-        result = score(study, list(zip(*self.rounds[:rounds], strict=True)))
+        result = score(study, list(zip(*chain(*self.launches(rounds)), strict=True)))
         if self.overloaded:
             result.constraints["growing queue (predicted)"] = 1
         return result
 
     def finalist(self, study: Study, rounds: int | None) -> Finalist:
-        objective, runs = (
-            study.objectives[0],
-            [run for each in self.rounds[:rounds] for run in each],
-        )
+        objective, runs = study.objectives[0], list(chain(*chain(*self.launches(rounds))))
         entry = Finalist(
             config=self.config.as_dict(),
+            flags=self.flags,
+            current=self.current,
             predicted=self.predicted.values[objective],
             predicted_figures=self.predicted.loads,
             measured=None,
@@ -61,7 +66,7 @@ class Arm:
             entry.rounds, entry.unproven = len(self.rounds[:rounds]), measured.unproven
             entry.unmet = [name for name, value in measured.constraints.items() if value > 0]
             seconds = np.sum([run.phase_seconds for run in runs], axis=0).tolist()
-            entry.measured_seconds = dict(zip(PHASES, seconds, strict=True))
+            entry.measured_seconds = dict(zip(PHASES, seconds, strict=True)) if any(seconds) else {}
             entry.measured_acceptance_by_position = np.divide(
                 counters.accepted_per_position, counters.drafted_per_position
             ).tolist()
@@ -76,6 +81,7 @@ class Standing(NamedTuple):
     settled: bool  # more rounds are unlikely to change it
     contender: Arm | None = None  # the best with speculation
     baseline: Arm | None = None  # the best without
+    over_current: Interval | None = None
 
 
 def judge(study: Study, arms: list[Arm]) -> Standing:
@@ -90,7 +96,9 @@ def judge(study: Study, arms: list[Arm]) -> Standing:
     if not rounds:
         return Standing("unconfirmed", arms[0], Interval(), 0, settled=False)
     able.sort(key=lambda arm: arm.complexity)
-    table = _table(study, able, rounds)
+    launches = [_tables(study, arm, rounds) for arm in able]
+    table = np.array([each.mean(0) for each in launches])
+    drift = max(statistics.drift(each) for each in launches)
     scores = [arm.measured(study, rounds) for arm in able]
 
     def side(speculative: bool) -> list[int]:
@@ -104,7 +112,8 @@ def judge(study: Study, arms: list[Arm]) -> Standing:
     ratio = strict = Interval(value=1, low=1, high=1) if plain else Interval()
     if plain and drafted:
         pair = statistics.held_out(table, drafted), statistics.held_out(table, plain)
-        ratio, strict = statistics.speedup(*pair), statistics.speedup(*pair, _STOPPING_CONFIDENCE)
+        ratio = statistics.speedup(*pair, drift=drift)
+        strict = statistics.speedup(*pair, _STOPPING_CONFIDENCE, drift)
 
     feasible = [i for i in leaders if not scores[i].violation]
     verdict: Verdict
@@ -132,7 +141,14 @@ def judge(study: Study, arms: list[Arm]) -> Standing:
         )
     )
     contender, baseline = (able[statistics.pick(table, g)] if g else None for g in (drafted, plain))
-    return Standing(verdict, able[best], ratio, rounds, bool(settled), contender, baseline)
+    gains = (
+        statistics.speedup(table[best], table[i], drift=drift * (i != best))
+        for i, arm in enumerate(able)
+        if arm.current
+    )
+    return Standing(
+        verdict, able[best], ratio, rounds, bool(settled), contender, baseline, next(gains, None)
+    )
 
 
 def _within_tie(interval: Interval) -> bool:
@@ -140,12 +156,13 @@ def _within_tie(interval: Interval) -> bool:
     return bool(np.abs(np.log(ends)).max() < statistics.TIE)
 
 
-def _table(study: Study, arms: list[Arm], rounds: int) -> np.ndarray:
+def _tables(study: Study, arm: Arm, rounds: int) -> np.ndarray:
+    """A row of the table for each of its launches."""
     objective, limits = study.objectives[0], study.limits
     table = np.array(
         [
-            [[ratio_terms(run, objective, limits) for run in runs] for runs in arm.rounds[:rounds]]
-            for arm in arms
+            [[ratio_terms(run, objective, limits) for run in runs] for runs in launch]
+            for launch in arm.launches(rounds)
         ],
         float,
     )

@@ -25,7 +25,15 @@ def _log_merit(sums: np.ndarray) -> np.ndarray:
     return (logs[..., 0] - logs[..., 1]).mean(-1)
 
 
-def speedup(ours: np.ndarray, theirs: np.ndarray, confidence: float = 0.95) -> Interval:
+def drift(launches: np.ndarray) -> float:
+    """How far, as a logarithm, one config's launches lie from their middle. Rounds within a launch
+    cannot show that, and another config's single launch may be off by as much."""
+    return float(np.ptp(_log_merit(launches.sum(1))) / 2)
+
+
+def speedup(
+    ours: np.ndarray, theirs: np.ndarray, confidence: float = 0.95, drift: float = 0
+) -> Interval:
     """Rounds are resampled in pairs. With so few, the bootstrap's own percentiles are too narrow,
     so its standard error goes into a t interval."""
     rounds = len(ours)
@@ -36,7 +44,7 @@ def speedup(ours: np.ndarray, theirs: np.ndarray, confidence: float = 0.95) -> I
     resampled = _log_merit(np.tensordot(draws, ours, 1)) - _log_merit(
         np.tensordot(draws, theirs, 1)
     )
-    error = resampled.std() * np.sqrt(rounds / (rounds - 1))
+    error = np.hypot(resampled.std() * np.sqrt(rounds / (rounds - 1)), drift)
     reach = min(student.ppf((1 + confidence) / 2, rounds - 1) * error, 50)
     return Interval(value=np.exp(centre), low=np.exp(centre - reach), high=np.exp(centre + reach))
 

@@ -27,11 +27,13 @@ def fingerprint(*parts: Any) -> str:
     return hashlib.sha256(to_json(parts)).hexdigest()[:16]
 
 
-def replace_file(path: Path, content: bytes) -> None:
+def replace_file(path: Path, content: bytes, private: bool = False) -> None:
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
+            if private:
+                partial.chmod(0o600)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())

@@ -35,19 +35,24 @@ def render() -> None:
 def _render_config(findings: CachedFindings, result: Result) -> None:
     top, finalists = st.container(), result.exportable
     names = finalist_names(finalists)
-    winner = next((i for i, finalist in enumerate(finalists) if finalist.config == result.best), 0)
+    winner = next((i for i, finalist in enumerate(finalists) if finalist is result.winner), 0)
     first, second = st.columns(2)
     with first:
         index = choice("Measured config", "config", range(len(names)), winner, names.__getitem__)
     with second:
-        engine = choice("Engine", "engine", ["builtin", *ENGINES])
+        engine = choice("Engine", "engine", ["builtin", *ENGINES], result.engine)
     config = EngineConfig.parse(finalists[index].config)
     if engine == "builtin":
         name, text = "tuned.yaml", yaml_text(config.as_dict(), provenance(result))
     else:
-        name, text = ENGINES[engine].file_name, export_text(findings, ENGINES[engine], config)
+        adapter = ENGINES[engine]
+        name, text = (
+            adapter.file_name,
+            export_text(findings, adapter, config, finalists[index].flags),
+        )
     with top:
-        standing = "as it was measured" if engine == "builtin" else "unverified on that engine"
+        standing = "as it was measured" if engine == result.engine else "unverified on that engine"
         conclusion(f"This is {names[index]}, for {engine}, {standing}.")
-    st.code(text, "yaml" if name.endswith("yaml") else "bash", wrap_lines=True)
+    shown = findings.base_file.hide(text) if engine == result.engine != "builtin" else text
+    st.code(shown, "yaml" if name.endswith("yaml") else "bash", wrap_lines=True)
     download(f"Download {name}", text, name)

@@ -27,7 +27,7 @@ from experiments import toy_models
 from runtime import EngineConfig, SamplingParams
 from runtime.models.weights import random_weights
 from tuner.builtin.testbed import Testbed
-from tuner.commands.run import run_study
+from tuner.commands.run import RunOptions, run_study
 from tuner.replay.costs import CostModel
 from tuner.store import StudyFolder, yaml_text
 from tuner.workload.traffic import Job, Window
@@ -84,7 +84,7 @@ def small_study(folder: Path) -> dict[str, Any]:
         },
     }
     (folder / "study.yaml").write_text(yaml_text(study))
-    code = run_study(folder / "study.yaml", folder / "study", None, None)
+    code = run_study(folder / "study.yaml", folder / "study", RunOptions())
     result = StudyFolder(folder / "study").result()
     assert result is not None
     return {"exit_code": code, "verdict": result.verdict, "trials": result.trials}

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import httpx
 import psutil
 
-from runtime.ports import bind
+from runtime.ports import free_port
 from tuner.processes import child_process
 
 # llama-server drops a connection after a stream without saying so.
@@ -24,11 +24,6 @@ class Server(NamedTuple):
     url: str
     process: psutil.Process
     start_seconds: float
-
-
-def free_port() -> int:
-    with bind("127.0.0.1", 0) as probe:
-        return probe.getsockname()[1]
 
 
 def our_command(config: Path) -> list[str]:

@@ -37,6 +37,10 @@ class Tokenizer:
     def chats(self) -> bool:
         return bool(self._loaded.chat_template)
 
+    @property
+    def size(self) -> int:
+        return self.backend.get_vocab_size()
+
     def encode(self, text: str, special: bool = True) -> list[int]:
         try:
             text.encode()

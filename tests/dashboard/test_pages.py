@@ -12,9 +12,9 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 
-from experiments.benchmarks.servers import free_port
 from experiments.browser import CHROMIUM, chromium, dashboard_on, wait_for_dashboard
 from runtime import EngineConfig
+from runtime.ports import free_port
 from runtime.settings import read_yaml
 from tests.helpers import eventually
 from tuner.report.findings import Findings

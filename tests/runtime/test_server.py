@@ -11,11 +11,11 @@ import openai
 import pytest
 import uvicorn
 
-from experiments.benchmarks.servers import free_port, wait_until_up
+from experiments.benchmarks.servers import wait_until_up
 from experiments.benchmarks.serving import soak
 from runtime import AsyncEngine, Engine, SamplingParams
 from runtime.errors import OverloadError
-from runtime.ports import bind
+from runtime.ports import bind, free_port
 from runtime.server.app import MAX_BODY_BYTES, create_app
 from tests.helpers import GREEDY, eventually
 from tuner.store import yaml_text

@@ -7,19 +7,19 @@ import httpx
 import pytest
 import torch
 
-from experiments.benchmarks.servers import free_port
 from runtime import Engine, EngineConfig, UserError
+from runtime.ports import free_port
 from runtime.sampling import methods
 from tests.helpers import GREEDY, eventually
 from tuner import progress, store
 from tuner.builtin import equality
+from tuner.builtin.study import BuiltinRun
 from tuner.builtin.testbed import Testbed as Bed
 from tuner.commands.bench import bench_config
-from tuner.commands.run import run_study
+from tuner.commands.run import RunOptions, run_study
 from tuner.commands.verify import verify_config
-from tuner.confirm import Confirmation
+from tuner.ledger import Ledger
 from tuner.store import StudyFolder, yaml_text
-from tuner.study import StudyRun
 from tuner.trials import read_trials
 
 
@@ -58,7 +58,7 @@ def stamps(out):
 
 def test_a_study_ends_with_a_measured_winner_that_serves(study_file, tmp_path, capsys):
     out = tmp_path / "out"
-    assert run_study(study_file(price_per_hour=2), out, None, None) == 0
+    assert run_study(study_file(price_per_hour=2), out, RunOptions()) == 0
     result = json.loads((out / "result.json").read_text())
     assert result["verdict"] in ("speculate", "no_speculation", "tie")
     assert result["speedup"]["low"] < result["speedup"]["value"] < result["speedup"]["high"]
@@ -82,7 +82,7 @@ def test_a_study_ends_with_a_measured_winner_that_serves(study_file, tmp_path, c
     # A new SLO, load and search space reuse records and profiles, and start their own trials.
     before = stamps(out)
     changed = study_file(slo={"ttft_p50": "1us"}, workload={"concurrency": 3}, search={"k": [2, 3]})
-    assert run_study(changed, out, None, None) == 0
+    assert run_study(changed, out, RunOptions()) == 0
     second = StudyFolder(out).result()
     assert (stamps(out), second.verdict) == (before, "infeasible")
     assert "Nothing meets this SLO" in capsys.readouterr().out
@@ -103,7 +103,7 @@ def test_a_study_of_a_trace_and_a_rate_with_two_objectives(study_file, tmp_path,
         objective=["latency", "goodput"],
         search={"trials": 8},
     )
-    assert run_study(path, tmp_path / "out", None, None) == 0
+    assert run_study(path, tmp_path / "out", RunOptions()) == 0
     result = StudyFolder(tmp_path / "out").result()
     assert list(result.winner.measured_figures) == ["50 requests/s", "trace t.csv"]
     assert all(set(point.predicted) == {"latency", "goodput"} for point in result.pareto)
@@ -126,7 +126,7 @@ def test_kill_resume_ctrl_c_and_a_second_run(study_file, tmp_path, tuner):
     try:
         eventually(lambda: (s := status(out)).finalists and min(f.rounds for f in s.finalists) >= 3)
         with pytest.raises(UserError, match="Another `tuner run`"):
-            run_study(path, out, None, None)
+            run_study(path, out, RunOptions())
         assert (
             "specdec_spec_decode_num_drafts_total"
             in httpx.get(f"http://127.0.0.1:{port}/metrics").text
@@ -145,7 +145,7 @@ def test_kill_resume_ctrl_c_and_a_second_run(study_file, tmp_path, tuner):
 def test_a_budget_that_ends_first_is_unconfirmed_and_each_run_gets_further(study_file, tmp_path):
     out, path = tmp_path / "out", study_file(budget="1ms")
     for done in (1, 2):
-        assert run_study(path, out, None, None) == 0
+        assert run_study(path, out, RunOptions()) == 0
         assert len(list((out / "records").iterdir())) == done
     result = StudyFolder(out).result()
     assert (result.verdict, result.best["draft"], result.speedup.value) == (
@@ -160,10 +160,10 @@ def test_a_new_leader_joins_only_if_a_verdict_stays_in_reach(
     round_seconds, joins, study_file, tmp_path, monkeypatch
 ):
     leader = {"draft": "none", "prefill_chunk": 32, "verify_chunk": 16}
-    monkeypatch.setattr(StudyRun, "_newcomers", lambda *_: [leader])
-    monkeypatch.setattr(Confirmation, "_round_seconds", lambda *_: round_seconds)
+    monkeypatch.setattr(BuiltinRun, "_newcomers", lambda *_: [leader])
+    monkeypatch.setattr(Ledger, "round_seconds", lambda *_: round_seconds)
     run_study(
-        study_file(search={"draft": "ngram", "k": 2, "trials": 4}), tmp_path / "out", None, None
+        study_file(search={"draft": "ngram", "k": 2, "trials": 4}), tmp_path / "out", RunOptions()
     )
     result = StudyFolder(tmp_path / "out").result()
     assert any(leader.items() <= f.config.items() for f in result.finalists) == joins
@@ -195,7 +195,9 @@ def test_a_study_exports_nothing_that_changes_answers(
     study_file, toys, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setattr(methods, "leading_run", accept_everything)
-    assert run_study(study_file(search={"draft": toys.useless}), tmp_path / "out", None, None) == 1
+    assert (
+        run_study(study_file(search={"draft": toys.useless}), tmp_path / "out", RunOptions()) == 1
+    )
     assert EngineConfig.load(tmp_path / "out" / "tuned.yaml").draft == "none"
     assert "DISQUALIFIED" in capsys.readouterr().out
 

@@ -11,6 +11,7 @@ from tests.tuner.worlds import finished_study, world
 from tuner.commands.export import export_study
 from tuner.engines import ENGINES
 from tuner.engines.adapter import Export
+from tuner.engines.files import fresh_file
 from tuner.export import export_text
 from tuner.report.findings import trials_csv
 
@@ -87,11 +88,16 @@ def test_an_export_not_measured_on_its_engine_needs_the_flag(findings, tmp_path)
 
 @given(st.text("a #:'\"\n\r\x85$(`)&*!-{", min_size=1).map(lambda text: f"m{text}m"))
 def test_model_names_stay_data(tmp_path_factory, name):
-    export = Export(EngineConfig(target=name, draft=name), f"About {name}", {})
-    assert read(ENGINES["vllm"].write(export))["speculative-config"]["model"] == name
-    assert read(ENGINES["sglang"].write(export))["model-path"] == name
-    assert read(ENGINES["trtllm"].write(export))["speculative_config"]["speculative_model"] == name
-    assert run_script(ENGINES["llama.cpp"].write(export), tmp_path_factory.mktemp("sh"))[:2] == [
+    export = Export(EngineConfig(target=name, draft=name), {})
+    assert read(fresh_file(ENGINES["vllm"], export, name))["speculative-config"]["model"] == name
+    assert read(fresh_file(ENGINES["sglang"], export, name))["model-path"] == name
+    assert (
+        read(fresh_file(ENGINES["trtllm"], export, name))["speculative_config"]["speculative_model"]
+        == name
+    )
+    assert run_script(
+        fresh_file(ENGINES["llama.cpp"], export, name), tmp_path_factory.mktemp("sh")
+    )[:2] == [
         "--model",
         "a b.gguf",
     ]

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client import generate_latest
 
-from experiments.benchmarks.servers import free_port
 from runtime import UserError
+from runtime.ports import free_port
 from tests.helpers import counted, mixed_params, prompts
 from tests.tuner.worlds import finished_study, world
 from tuner.commands.watch import keep_looking, look_once

@@ -1,10 +1,9 @@
 """One loaded engine that records, profiles and measures every config of a study."""
 
-import platform
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from importlib.metadata import version
 
 import torch
 
@@ -18,30 +17,30 @@ from runtime.params import SamplingParams
 from runtime.request import Request
 from runtime.step import Outcome, Work
 from tuner.builtin import equality, profiling, recording
+from tuner.facts import Facts
+from tuner.hardware import processor_name
 from tuner.replay.costs import DRAFT, HOST, SCORE, VERIFY, Timing, describe
 from tuner.replay.record import Answer, Guesses
 from tuner.result import Difference
 from tuner.runs import Run, drive
-from tuner.workload.corpus import Prompt, shared_start
+from tuner.spec import Study
+from tuner.workers import LOCAL
+from tuner.workload.corpus import Corpus, Prompt, build_corpus, shared_start
+from tuner.workload.prompts import Sample
 from tuner.workload.traffic import Job, Window
 
 
 def describe_hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    found = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
-    name = found.get("model name", platform.processor() or platform.machine())
-    model = (
-        f", family {found['cpu family']} model {found['model']}" if "cpu family" in found else ""
-    )
     vectors = torch.backends.cpu.get_cpu_capability()
-    return f"{name}{model}, {vectors}, {torch.get_num_threads()} threads"
+    return f"{processor_name()}, {vectors}, {torch.get_num_threads()} threads"
 
 
 class Testbed:
     """Making one checks every model; `fetch` downloads the weights, and `load` reads them."""
+
+    name = LOCAL
 
     def __init__(
         self,
@@ -83,6 +82,16 @@ class Testbed:
         """The longest request that some config without speculation can serve."""
         plain = self.base.replace(draft="none", verify_chunk=verify_chunk)
         return divide(plain, self.footprints[self.base.target], None).context
+
+    def meet(self, study: Study, sample: Sample) -> tuple[Facts, Corpus]:
+        context = self.context(min(study.search.verify_chunk))
+        versions = {name: version(name) for name in ("torch", "transformers")}
+        facts = Facts(self.base, self.hardware, self.revisions, versions)
+        return facts, build_corpus(sample, study.workload, self.tokenizer, context, study.seed)
+
+    def traits(self) -> tuple[dict[str, Footprint], bool, bool]:
+        """What replay needs: the models' sizes, and whether steps are padded and overlap."""
+        return self.footprints, self.padded, self.overlaps
 
     def answer(self, prompts: list[Prompt], tail: int) -> list[Answer]:
         self.engine.reconfigure(self._roomy)

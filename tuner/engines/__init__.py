@@ -1,9 +1,12 @@
-"""Other engines: one module each, with what it can run, its export and its metric names."""
+"""Other engines: one module each, with what it can run, its file, its API and its metric names."""
 
-from tuner.engines import llama_cpp, sglang, trtllm, vllm
-from tuner.engines.adapter import Adapter
+from tuner.engines.adapter import Adapter, Launchable
+from tuner.engines.llama_cpp import LlamaCpp
+from tuner.engines.sglang import Sglang
+from tuner.engines.trtllm import TensorRt
+from tuner.engines.vllm import Aphrodite, Vllm
 
-ENGINES: dict[str, Adapter] = {
-    adapter.name: adapter
-    for adapter in (vllm.VLLM, vllm.APHRODITE, sglang.SGLANG, llama_cpp.LLAMA_CPP, trtllm.TRTLLM)
+LAUNCHABLE: dict[str, Launchable] = {
+    adapter.name: adapter for adapter in (Vllm(), Aphrodite(), Sglang(), LlamaCpp())
 }
+ENGINES: dict[str, Adapter] = {**LAUNCHABLE, TensorRt.name: TensorRt()}

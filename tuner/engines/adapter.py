@@ -1,12 +1,22 @@
-"""What the tuner needs to know about an engine."""
+"""What the tuner needs to know about an engine. The defaults are vLLM's, as most follow it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
 
-from runtime.config import EngineConfig, is_model
+from ruamel.yaml import YAML
 
-# Our name for each series, and vLLM's after its prefix. Most engines follow vLLM.
+from runtime.config import EngineConfig, is_model, split_draft
+from runtime.params import SamplingParams
+from runtime.settings import read_text, read_yaml
+from tuner.store import yaml_text
+
+Options = dict[str, Any]  # an engine's settings, by the names in its config file
+Ask = Callable[..., Any]  # from a path, and a body if it is a POST, to the engine's JSON reply
+
+# Our name for each series, and vLLM's after its prefix.
 VLLM_SERIES = {
     "drafts": "spec_decode_num_drafts_total",
     "draft_tokens": "spec_decode_num_draft_tokens_total",
@@ -14,6 +24,7 @@ VLLM_SERIES = {
     "accepted_at": "spec_decode_num_accepted_tokens_per_pos_total",
     "generation_tokens": "generation_tokens_total",
     "requests": "request_success_total",
+    "preemptions": "num_preemptions_total",
     "ttft": "time_to_first_token_seconds",
     # Not the inter-token latency, which counts steps and so rises as speculation speeds text up.
     "tpot": "request_time_per_output_token_seconds",
@@ -27,14 +38,12 @@ VLLM_SERIES = {
 @dataclass(frozen=True)
 class Export:
     config: EngineConfig
-    comment: str
-    revisions: dict[str, str]
+    revisions: Mapping[str, str]
     same_vocabulary: bool = True
 
-    def pin(self, key: str, model: str) -> dict[str, str]:
-        """A folder has no revision to pin."""
-        known = model in self.revisions and not Path(model).is_absolute()
-        return {key: self.revisions[model]} if known else {}
+    def revision(self, model: str) -> str | None:
+        """A folder has none to pin."""
+        return None if Path(model).is_absolute() else self.revisions.get(model)
 
     @property
     def batch_ranges(self) -> list[tuple[int, int, int]]:
@@ -44,24 +53,44 @@ class Export:
         return list(zip(starts, ends, self.config.schedule.values(), strict=True))
 
 
-@dataclass(frozen=True)
-class Adapter:
+class Report(NamedTuple):
+    """What a running engine says of itself."""
+
+    version: str
+    context: int
+    kv_tokens: int
+    block_tokens: int  # its prefix cache keeps only whole blocks
+    chunk: int
+    seats: int
+
+
+class Adapter(ABC):
+    """An engine that can be exported to and watched."""
+
     name: str
     file_name: str
-    write: Callable[[Export], str]
+    start: str  # the command that starts it from THIS_FILE
     prefixes: tuple[str, ...]
-    series: dict[str, str] = field(default_factory=lambda: VLLM_SERIES)
-    ngram: bool = True
-    mixed_vocabularies: bool = False
-    takes_schedule: Callable[[EngineConfig], bool] = lambda config: False
+    series = VLLM_SERIES
+    keys: ClassVar[dict[str, str]]  # its names for our settings
+    always: ClassVar[Options] = {}  # in every file that we write from nothing
+    speculation_keys: tuple[str, ...]
+    kinds: tuple[str, ...] = ("ngram", "model", "eagle", "eagle3", "mtp")
+    mixed_vocabularies = False
+    schedules = False
+    seats: int | None = None  # requests at a time, if its own default would not do
+
+    @abstractmethod
+    def speculation(self, export: Export, before: Options) -> Options:
+        """The options that make it speculate so. `before` has those of the same draft, if any."""
 
     def lacks(self, config: EngineConfig, same_vocabulary: bool = True) -> list[str]:
         """What in `config`'s way of speculating it cannot do."""
         if config.draft == "none":
             return []
-        model = is_model(config.draft)
+        model, kind = is_model(config.draft), split_draft(config.draft)[0]
         missing = {
-            f"the {config.draft} proposer": not (model or (self.ngram and config.draft == "ngram")),
+            f"the {kind} proposer": kind not in self.kinds,
             "a draft padded to another vocabulary": not (
                 same_vocabulary or self.mixed_vocabularies
             ),
@@ -71,3 +100,79 @@ class Adapter:
             "copying beside a draft model": model and config.copy_from > 0,
         }
         return [what for what, absent in missing.items() if absent]
+
+    def takes_schedule(self, config: EngineConfig) -> bool:
+        return self.schedules
+
+    def deployment(self, export: Export, seats: int | None) -> Options:
+        """The start of a file, where the user has none. It leaves defaults to the engine."""
+        config = export.config
+        ours = {
+            "target": config.target,
+            "revision": export.revision(config.target),
+            "dtype": None if config.dtype == "auto" else config.dtype,
+            "tensor_parallel": config.tensor_parallel if config.tensor_parallel > 1 else None,
+            "max_context": config.max_context,
+            "max_batch": seats,
+        }
+        known = {self.keys[name]: value for name, value in ours.items() if name in self.keys}
+        return {key: value for key, value in known.items() if value} | self.always
+
+    def chunking(self, config: EngineConfig) -> Options:
+        return {self.keys["prefill_chunk"]: config.prefill_chunk}
+
+    def key(self, name: str) -> str:
+        """The one spelling of an option's name."""
+        return name.replace("_", "-")
+
+    def read(self, path: Path) -> str:
+        """A user's file as text that `parse` takes."""
+        read_yaml(path)
+        return read_text(path)
+
+    def parse(self, text: str) -> Options:
+        """YAML keeps its comments and its order."""
+        yaml = YAML()
+        yaml.preserve_quotes = True  # its engine reads a bare `off` or `no` as false
+        return yaml.load(text)
+
+    def write(self, options: Options, comment: str = "") -> str:
+        return yaml_text(options, comment)
+
+
+class Launchable(Adapter):
+    """An engine that a study can also run on."""
+
+    program: str
+    target_keys: tuple[str, ...] = ("model",)
+    # Whether every step ends by drafting its full k, even one that only prefills.
+    drafts_ahead = True
+    prefill_first = False  # whether decoding waits while any prompt is being read
+    key_variable = ""  # where else it finds its API key
+
+    @abstractmethod
+    def drafting(self, options: Options) -> tuple[str, Any]:
+        """The draft and k that `options` speculate with."""
+
+    @abstractmethod
+    def report(self, ask: Ask, options: Options, log: str) -> Report: ...
+
+    def arguments(self, file: Path) -> list[str]:
+        """What follows the program, to serve an exported file with its metrics on."""
+        return ["serve", "--config", str(file)]
+
+    def encode(self, ask: Ask, text: str, special: bool) -> list[int]:
+        return ask("/tokenize", {"prompt": text, "add_special_tokens": special})["tokens"]
+
+    def encode_chat(self, ask: Ask, messages: Any) -> list[int]:
+        return ask("/tokenize", {"messages": messages})["tokens"]
+
+    def sampling(self, params: SamplingParams, repeat: int) -> Options:
+        """A request's fields. None is left out that the engine might have its own default for. A
+        prompt that it has seen `repeat` times must not come from its prefix cache."""
+        ours = {"logprobs", "logprobs_mode", "sampling_mask", "seed"}
+        fields = params.model_dump(mode="json", exclude=ours)
+        fields = {name: value for name, value in fields.items() if value not in ([], {})}
+        seeded = params.temperature and params.seed is not None
+        fields |= {"seed": (params.seed or 0) % 2**31} if seeded else {}
+        return fields | {"top_k": params.top_k or -1, "cache_salt": f"pass {repeat}"}

@@ -1,45 +1,152 @@
-"""llama-server: a shell script, since it has no config file. It reads GGUF files, so the script
-takes their paths from its environment."""
+"""llama-server: a shell script, since it has no config file. It reads only GGUF files, so for
+models in another format the script takes their paths from its environment."""
 
-import shlex
+import os
+import re
+from itertools import chain
+from pathlib import Path
+from typing import Any, ClassVar
 
-from tuner.engines.adapter import VLLM_SERIES, Adapter, Export
+from runtime.config import EngineConfig, split_draft
+from runtime.params import SamplingParams
+from runtime.settings import read_text
+from tuner.engines.adapter import VLLM_SERIES, Ask, Export, Launchable, Options, Report
+from tuner.engines.command_line import Variable, flag_words, parse_command, quoted
 from tuner.store import commented
 
-_SLOTS = 8
-
-
-def _write(export: Export) -> str:
-    config, k = export.config, export.config.max_k
-    chunk, slots = config.prefill_chunk, min(config.max_batch, _SLOTS)
-    lines = ['exec llama-server --model "${TARGET_GGUF:?set it to the GGUF file of the target}"']
-    lines.append(
-        f"--batch-size {chunk} --ubatch-size {chunk} --parallel {slots} --kv-unified --metrics"
-    )
-    if k and config.draft == "ngram":
-        sizes = f"--spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m {k}"
-        lines.append(f"--spec-type ngram-simple {sizes}")
-    elif k:
-        # Without the type, it loads the draft and never uses it.
-        lines.append(f"--spec-type draft-simple --spec-draft-n-max {k}")
-        lines.append('--model-draft "${DRAFT_GGUF:?set it to the GGUF file of the draft}"')
-    models = {"TARGET_GGUF": config.target} | (
-        {"DRAFT_GGUF": config.draft} if "DRAFT" in lines[-1] else {}
-    )
-    needs = "\n".join(
-        f"{name}: a GGUF file of {shlex.quote(model)}" for name, model in models.items()
-    )
-    header = commented(f"{export.comment}\n{needs}")
-    return f"#!/bin/sh\n{header}" + " \\\n  ".join([*lines, '"$@"\n'])
-
-
-_SPECULATION = "drafts", "draft_tokens", "accepted_tokens", "accepted_at"
-_SERIES = {name: VLLM_SERIES[name] for name in _SPECULATION} | {
-    "generation_tokens": "tokens_predicted_total",
-    "running": "requests_processing",
-    "waiting": "requests_deferred",
+_TYPES = {
+    "model": "draft-simple",  # without it, the draft is loaded and never used
+    "ngram": "ngram-simple",
+    "eagle3": "draft-eagle3",
+    "mtp": "draft-mtp",
 }
+_ALIASES = {
+    "-m": "model",
+    "-hf": "hf-repo",
+    "-hfr": "hf-repo",
+    "-c": "ctx-size",
+    "-np": "parallel",
+    "-b": "batch-size",
+    "-ub": "ubatch-size",
+    "-kvu": "kv-unified",
+    "-md": "model-draft",
+    "spec-draft-model": "model-draft",
+    "-hfd": "spec-draft-hf",
+    "-hfrd": "spec-draft-hf",
+    "hf-repo-draft": "spec-draft-hf",
+}
+_MATCH, _COPIED = "spec-ngram-simple-size-n", "spec-ngram-simple-size-m"
+_COUNTERS = "drafts", "draft_tokens", "accepted_tokens", "accepted_at"
 
-LLAMA_CPP = Adapter(
-    "llama.cpp", "llama-server.sh", _write, ("llamacpp:",), _SERIES, mixed_vocabularies=True
-)
+
+def _source(model: str, file_key: str, hub_key: str, variable: str) -> Options:
+    if model.lower().endswith(".gguf"):
+        return {file_key: model}
+    if "gguf" in model.lower() and not Path(model).is_absolute():
+        return {hub_key: model}
+    name = re.sub(r"[^\w./-]", "_", model, flags=re.ASCII)
+    return {file_key: Variable(f'"${{{variable}:?set it to a GGUF file of {name}}}"')}
+
+
+class LlamaCpp(Launchable):
+    name, program = "llama.cpp", "llama-server"
+    file_name = "llama-server.sh"
+    start = "sh THIS_FILE"
+    prefixes = ("llamacpp:",)
+    series = {name: VLLM_SERIES[name] for name in _COUNTERS} | {
+        "generation_tokens": "tokens_predicted_total",
+        "running": "requests_processing",
+        "waiting": "requests_deferred",
+    }
+    key_variable = "LLAMA_API_KEY"
+    keys: ClassVar = {
+        "target": "model",
+        "max_context": "ctx-size",
+        "max_batch": "parallel",
+        "prefill_chunk": "batch-size",
+    }
+    always: ClassVar = {"kv-unified": True, "metrics": True}
+    speculation_keys = (
+        "spec-type",
+        "model-draft",
+        "spec-draft-hf",
+        "spec-draft-n-max",
+        _MATCH,
+        _COPIED,
+    )
+    kinds, target_keys = tuple(_TYPES), ("model", "hf-repo")
+    mixed_vocabularies, drafts_ahead = True, False
+    seats = 8
+
+    def deployment(self, export: Export, seats: int | None) -> Options:
+        options = super().deployment(export, seats)
+        del options["model"]
+        if "ctx-size" in options:  # all of its slots share it
+            options["ctx-size"] *= seats or 1
+        return _source(export.config.target, "model", "hf-repo", "TARGET_GGUF") | options
+
+    def chunking(self, config: EngineConfig) -> Options:
+        return super().chunking(config) | {"ubatch-size": config.prefill_chunk}
+
+    def speculation(self, export: Export, before: Options) -> Options:
+        kind, model = split_draft(export.config.draft)
+        options, k = {"spec-type": _TYPES[kind]}, export.config.max_k
+        if kind == "ngram":
+            return options | {_MATCH: before.get(_MATCH, 2), _COPIED: k}
+        source = _source(model, "model-draft", "spec-draft-hf", "DRAFT_GGUF") if model else {}
+        return options | {"spec-draft-n-max": k} | source
+
+    def drafting(self, options: Options) -> tuple[str, Any]:
+        if (given := options.get("spec-type", "none")) == "none":
+            return "none", 0
+        kinds = {name: kind for kind, name in _TYPES.items()}
+        if given not in kinds:
+            raise ValueError(f"the tuner cannot vary the speculation type `{given}`")
+        kind, model = kinds[given], options.get("model-draft") or options.get("spec-draft-hf")
+        if kind == "ngram":
+            return kind, options.get(_COPIED, 48)
+        draft = model if kind == "model" else f"{kind}:{model}" if model else kind
+        return draft or "none", options.get("spec-draft-n-max", 3)
+
+    def key(self, name: str) -> str:
+        return _ALIASES.get(name, super().key(name))
+
+    def read(self, path: Path) -> str:
+        options = self.parse(read_text(path))
+        for word in chain(*flag_words(options)):
+            if re.search("[$`]", word):
+                raise ValueError("it uses a shell variable; write its value out")
+        homes = {
+            name: os.path.expanduser(value)  # noqa: PTH111 (any text may stand here)
+            for name, value in options.items()
+            if isinstance(value, str)
+        }
+        return self.write(options | homes)
+
+    def parse(self, text: str) -> Options:
+        return parse_command(text, self.program)
+
+    def write(self, options: Options, comment: str = "") -> str:
+        lines = [f"exec {self.program}", *map(quoted, flag_words(options)), '"$@"\n']
+        return f"#!/bin/sh\n{commented(comment)}" + " \\\n  ".join(lines)
+
+    def arguments(self, file: Path) -> list[str]:
+        return list(chain(*flag_words(self.parse(file.read_text()) | {"metrics": True})))
+
+    def report(self, ask: Ask, options: Options, log: str) -> Report:
+        props = ask("/props")
+        context, slots = props["default_generation_settings"]["n_ctx"], props["total_slots"]
+        shared = options.get("kv-unified") or "parallel" not in options
+        pool = max(context, int(options.get("ctx-size", 0))) if shared else context * slots
+        chunk = int(options.get("batch-size", 2048))
+        return Report(props["build_info"], context, pool, 1, chunk, slots)
+
+    def encode(self, ask: Ask, text: str, special: bool) -> list[int]:
+        return ask("/tokenize", {"content": text, "add_special": special})["tokens"]
+
+    def encode_chat(self, ask: Ask, messages: Any) -> list[int]:
+        return self.encode(ask, ask("/apply-template", {"messages": messages})["prompt"], True)
+
+    def sampling(self, params: SamplingParams, repeat: int) -> Options:
+        own = {"top_k": params.top_k, "repeat_penalty": params.repetition_penalty}
+        return super().sampling(params, repeat) | own | {"cache_prompt": not repeat}

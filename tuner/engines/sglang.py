@@ -1,46 +1,92 @@
-"""SGLang: a file for `--config`. Its schedule by batch size exists only for EAGLE drafts."""
+"""SGLang: a file for `--config`. Its lengths by batch size need a second file, and are not used."""
 
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar
 
-from tuner.engines.adapter import VLLM_SERIES, Adapter, Export
-from tuner.store import yaml_text
+from runtime.config import split_draft
+from tuner.engines.adapter import VLLM_SERIES, Ask, Export, Launchable, Options, Report
 
-
-def _write(export: Export) -> str:
-    config, k = export.config, export.config.max_k
-    settings: dict[str, Any] = {
-        "model-path": config.target,
-        **export.pin("revision", config.target),
-        "dtype": config.dtype,
-        "chunked-prefill-size": config.prefill_chunk,
-        "max-running-requests": config.max_batch,  # else speculation lowers it to 48
-        "enable-metrics": True,
-    }
-    if config.max_context:
-        settings["context-length"] = config.max_context
-    if k and config.draft == "ngram":
-        settings |= {"speculative-algorithm": "NGRAM", "speculative-num-draft-tokens": k + 1}
-    elif k:
-        settings |= {
-            "speculative-algorithm": "STANDALONE",
-            "speculative-draft-model-path": config.draft,
-            **export.pin("speculative-draft-model-revision", config.draft),
-            "speculative-num-steps": k,
-            "speculative-eagle-topk": 1,
-            "speculative-num-draft-tokens": k + 1,  # it counts the bonus token
-        }
-    start = "Start it with: python -m sglang.launch_server --config THIS_FILE.yaml"
-    return yaml_text(settings, f"{export.comment}\n{start}")
-
-
-_SERIES = {name: VLLM_SERIES[name] for name in ("generation_tokens", "ttft", "e2e")} | {
-    "drafts": "spec_verify_calls_total",
-    "rows_per_draft": "spec_num_draft_tokens",
-    "requests": "num_requests_total",
-    "tpot": "inter_token_latency_seconds",  # unlike vLLM's, it is per token
-    "running": "num_running_reqs",
-    "waiting": "num_queue_reqs",
-    "kv_usage": "token_usage",
+_ALGORITHMS = {
+    "model": "STANDALONE",
+    "ngram": "NGRAM",
+    "eagle": "EAGLE",
+    "eagle3": "EAGLE3",
+    "mtp": "NEXTN",
 }
+_ALGORITHM, _MODEL, _REVISION, _STEPS, _BRANCHES, _ROWS = _KEYS = (
+    "speculative-algorithm",
+    "speculative-draft-model-path",
+    "speculative-draft-model-revision",
+    "speculative-num-steps",
+    "speculative-eagle-topk",
+    "speculative-num-draft-tokens",
+)
 
-SGLANG = Adapter("sglang", "sglang.yaml", _write, ("sglang:", "sglang_"), _SERIES)
+
+class Sglang(Launchable):
+    name = program = "sglang"
+    file_name = "sglang.yaml"
+    start = "sglang serve --config THIS_FILE.yaml"
+    prefixes = ("sglang:", "sglang_")
+    series = {name: VLLM_SERIES[name] for name in ("generation_tokens", "ttft", "e2e")} | {
+        "drafts": "spec_verify_calls_total",
+        "rows_per_draft": "spec_num_draft_tokens",
+        "requests": "num_requests_total",
+        "preemptions": "num_retracted_requests_total",
+        "tpot": "inter_token_latency_seconds",  # unlike vLLM's, it is per token
+        "running": "num_running_reqs",
+        "waiting": "num_queue_reqs",
+        "kv_usage": "token_usage",
+    }
+    keys: ClassVar = {
+        "target": "model-path",
+        "revision": "revision",
+        "dtype": "dtype",
+        "tensor_parallel": "tp-size",
+        "max_context": "context-length",
+        "max_batch": "max-running-requests",
+        "prefill_chunk": "chunked-prefill-size",
+    }
+    always: ClassVar = {"enable-metrics": True}
+    speculation_keys, target_keys = _KEYS, ("model-path", "model")
+    drafts_ahead, prefill_first = False, True
+
+    def speculation(self, export: Export, before: Options) -> Options:
+        config, k = export.config, export.config.max_k
+        kind, model = split_draft(config.draft)
+        options = {
+            _ALGORITHM: _ALGORITHMS[kind],
+            _MODEL: model,
+            _REVISION: before.get(_REVISION) or export.revision(model),
+            **({} if kind == "ngram" else {_STEPS: k, _BRANCHES: 1}),
+            _ROWS: k + 1,  # it counts the bonus token
+            self.keys["max_batch"]: config.max_batch,  # else speculation lowers it to 48
+        }
+        return {key: value for key, value in options.items() if value}
+
+    def drafting(self, options: Options) -> tuple[str, Any]:
+        if not (algorithm := str(options.get(_ALGORITHM) or "").upper()):
+            return "none", 0
+        kinds = {name: kind for kind, name in _ALGORITHMS.items()}
+        if algorithm not in kinds:
+            raise ValueError(f"the tuner cannot vary the algorithm `{algorithm}`")
+        kind, model = kinds[algorithm], options.get(_MODEL)
+        if kind == "ngram":
+            return kind, int(options.get(_ROWS, 12)) - 1
+        draft = "mtp" if not model else model if kind == "model" else f"{kind}:{model}"
+        return draft, options.get(_STEPS, 3)
+
+    def arguments(self, file: Path) -> list[str]:
+        return [*super().arguments(file), "--enable-metrics"]
+
+    def report(self, ask: Ask, options: Options, log: str) -> Report:
+        info = ask("/server_info")
+        chunk = max(info["chunked_prefill_size"], 0) or info["max_prefill_tokens"]
+        return Report(
+            info["version"],
+            info["max_req_input_len"],
+            info["max_total_num_tokens"],
+            info["page_size"],
+            chunk,
+            info["max_running_requests"] or 256,
+        )

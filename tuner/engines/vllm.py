@@ -1,49 +1,99 @@
 """vLLM, and Aphrodite, which takes the same keys: a file for `serve --config`."""
 
-from dataclasses import replace
-from typing import Any
+import json
+import re
+from typing import Any, ClassVar
 
-from tuner.engines.adapter import Adapter, Export
-from tuner.store import yaml_text
+from runtime.config import HEADS, EngineConfig, split_draft
+from tuner.engines.adapter import Ask, Export, Launchable, Options, Report
 
-
-def _speculation(export: Export) -> dict[str, Any]:
-    config = export.config
-    settings: dict[str, Any] = {"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 5}
-    if config.draft != "ngram":
-        settings = {
-            "method": "draft_model",
-            "model": config.draft,
-            **export.pin("revision", config.draft),
-        }
-        settings |= {} if export.same_vocabulary else {"use_heterogeneous_vocab": True}
-    settings["num_speculative_tokens"] = config.max_k  # it caps every k of the schedule
-    if len(config.schedule) > 1:
-        settings["num_speculative_tokens_per_batch_size"] = list(map(list, export.batch_ranges))
-    return settings
+_SPECULATION = "speculative-config"
+_SCHEDULE = "num_speculative_tokens_per_batch_size"
+_SHORTCUTS = {
+    "spec-method": "method",
+    "spec-model": "model",
+    "spec-tokens": "num_speculative_tokens",
+}
 
 
-def _write(export: Export) -> str:
-    config = export.config
-    settings: dict[str, Any] = {
-        "model": config.target,
-        **export.pin("revision", config.target),
-        "dtype": config.dtype,
-        "tensor-parallel-size": config.tensor_parallel,
-        "max-num-batched-tokens": config.prefill_chunk,
-        # vLLM will not start unless a step has room for every sequence and its extra draft slot.
-        "max-num-seqs": max(
-            min(config.max_batch, (config.prefill_chunk - 1) // (1 + bool(config.max_k))), 1
-        ),
+def _speculation_in(options: Options) -> dict[str, Any]:
+    given = options.get(_SPECULATION) or {}
+    settings = dict(json.loads(given) if isinstance(given, str) else given)
+    return settings | {inner: options[key] for key, inner in _SHORTCUTS.items() if key in options}
+
+
+class Vllm(Launchable):
+    name = program = "vllm"
+    file_name = "vllm.yaml"
+    start = "vllm serve --config THIS_FILE.yaml"
+    prefixes: tuple[str, ...] = ("vllm:",)
+    key_variable = "VLLM_API_KEY"
+    keys: ClassVar = {
+        "target": "model",
+        "revision": "revision",
+        "dtype": "dtype",
+        "tensor_parallel": "tensor-parallel-size",
+        "max_context": "max-model-len",
+        "max_batch": "max-num-seqs",
+        "prefill_chunk": "max-num-batched-tokens",
     }
-    if config.max_context:
-        settings["max-model-len"] = config.max_context
-    if config.max_k:
-        settings["speculative-config"] = _speculation(export)
-    return yaml_text(settings, f"{export.comment}\nStart it with: serve --config THIS_FILE.yaml")
+    speculation_keys = (_SPECULATION, *_SHORTCUTS)
+    mixed_vocabularies = schedules = True
+
+    def chunking(self, config: EngineConfig) -> Options:
+        # It will not start unless a step has room for every sequence and its extra draft slot.
+        room = max((config.prefill_chunk - 1) // (1 + bool(config.max_k)), 1)
+        fewer = {self.keys["max_batch"]: room} if room < config.max_batch else {}
+        return super().chunking(config) | fewer
+
+    def speculation(self, export: Export, before: Options) -> Options:
+        config, settings = export.config, _speculation_in(before)
+        kind, model = split_draft(config.draft)
+        if not settings:
+            settings = {
+                "method": "draft_model" if kind == "model" else kind,
+                "model": model,
+                "revision": export.revision(model),
+                "use_heterogeneous_vocab": kind == "model" and not export.same_vocabulary,
+            }
+            settings |= {"prompt_lookup_min": 2, "prompt_lookup_max": 5} if kind == "ngram" else {}
+            settings = {key: value for key, value in settings.items() if value}
+        settings["num_speculative_tokens"] = config.max_k  # it caps every k of the schedule
+        settings.pop(_SCHEDULE, None)
+        if len(config.schedule) > 1:
+            settings[_SCHEDULE] = list(map(list, export.batch_ranges))
+        return {_SPECULATION: settings}
+
+    def drafting(self, options: Options) -> tuple[str, Any]:
+        if not (settings := _speculation_in(options)):
+            return "none", 0
+        model, k = settings.get("model", ""), settings.get("num_speculative_tokens", 1)
+        method = settings.get("method") or ("ngram" if model == "ngram" else "draft_model")
+        method = "mtp" if method.endswith("mtp") else method
+        schedule = {low: min(each, k) for low, _, each in settings.get(_SCHEDULE, ())}
+        if method in HEADS and model:
+            return f"{method}:{model}", schedule or k
+        if method not in ("draft_model", "ngram", "mtp"):
+            raise ValueError(f"the tuner cannot vary the method `{method}`")
+        return model if method == "draft_model" else method, schedule or k
+
+    def report(self, ask: Ask, options: Options, log: str) -> Report:
+        version, context = ask("/version")["version"], ask("/v1/models")["data"][0]["max_model_len"]
+        line = re.search(r"^\w+:cache_config_info\{.*", ask("/metrics"), re.MULTILINE)
+        cache = dict(re.findall(r'(\w+)="(\d+)"', line[0] if line else ""))
+        block = int(cache.get("block_size", 16))
+        tokens = int(cache.get("kv_cache_size_tokens") or int(cache["num_gpu_blocks"]) * block)
+        logged = re.search(r"max_num_batched_tokens=(\d+)", log)
+        chunk = int(logged[1]) if logged else 2048
+        # It reports no limit on sequences, whose default goes with the device and the chunk.
+        usual = 128 if "Platform cpu" in log or "device_config=cpu" in log else 256
+        seats = options.get("max-num-seqs") or min(1024 if chunk >= 8192 else usual, chunk)
+        return Report(version, context, tokens, block, chunk, int(seats))
 
 
-VLLM = Adapter(
-    "vllm", "vllm.yaml", _write, ("vllm:",), mixed_vocabularies=True, takes_schedule=lambda _: True
-)
-APHRODITE = replace(VLLM, name="aphrodite", file_name="aphrodite.yaml", prefixes=("aphrodite:",))
+class Aphrodite(Vllm):
+    name = program = "aphrodite"
+    file_name = "aphrodite.yaml"
+    start = "aphrodite serve --config THIS_FILE.yaml"
+    prefixes = ("aphrodite:",)
+    key_variable = "APHRODITE_API_KEY"

@@ -15,7 +15,7 @@ import numpy as np
 from scipy.optimize import nnls
 
 from runtime.proposers.adaptive import PassCosts
-from runtime.step import Work, bucket, verify_chunks
+from runtime.step import DRAFT_REREAD, Work, bucket, verify_chunks
 
 KNOTS = (1, 2, 4, 6, 8, 12, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 DRAFT, SCORE, VERIFY, HOST = range(4)
@@ -56,6 +56,13 @@ def describe(step: list[Work]) -> StepLoad:
     return StepLoad(
         len(step), rows, draft_rows, tuple(ks), tuple(depths), keys, pairs, draft_keys, draft_pairs
     )
+
+
+def steady_load(batch: int, k: int, context: int) -> StepLoad:
+    """A step in which every request decodes, and drafts `k` tokens with a model."""
+    keys, ks = batch * context, (k,) * batch
+    drafting = (DRAFT_REREAD * batch, ks, ks) if k else (0, ks, ())
+    return StepLoad(batch, batch * (k + 1), *drafting, keys, keys * (k + 1), keys * k, 0)
 
 
 class Timing(NamedTuple):
@@ -113,13 +120,16 @@ class CostModel:
     padded: bool
 
     @classmethod
-    def fit(cls, timings: Sequence[Timing], padded: bool) -> "CostModel":
-        """Minimises relative error, each timing against its own total."""
+    def fit(cls, timings: Sequence[Timing], padded: bool, opaque: bool = False) -> "CostModel":
+        """Minimises relative error, each timing against its own total. `opaque` timings show only
+        whole steps, which can place the bends of the target's curve and no other's."""
         passes = [list(_passes(t.load, t.draft, t.verify_chunk, padded)) for t in timings]
         seen: dict[str, set[int]] = defaultdict(set)
         for _, curve, rows in (item for items in passes for item in items):
             seen[curve].add(rows)
         knots = {curve: _knots(rows) for curve, rows in seen.items()}
+        if opaque:
+            knots |= {c: sorted({1, max(rows)}) for c, rows in seen.items() if c != "target"}
         names = [name for timing in timings for _, name, _ in _rates(timing.draft)]
         sizes = dict.fromkeys(names, 1) | {curve: len(at) for curve, at in knots.items()}
         starts = dict(zip(sizes, np.cumsum([0, *sizes.values()]).tolist(), strict=False))

@@ -1,7 +1,7 @@
 """A study's traffic, replayed for any config."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from statistics import mean
 from typing import Any
@@ -44,6 +44,10 @@ class Predictor:
         """With `sizes`, for windows as short as those that each load is measured on."""
         loads = self.study.workload.loads
         windows = map(self.windows, loads, sizes) if sizes else map(self.windows, loads)
+        return self.predict_windows(config, windows)
+
+    def predict_windows(self, config: EngineConfig, windows: Iterable[Sequence[Window]]) -> Score:
+        """`windows` holds those of each load."""
         try:
             runs = [[self.simulator.run(config, window) for window in each] for each in windows]
         except BudgetError:

@@ -11,6 +11,7 @@ from runtime.request import Request
 from runtime.scheduler import Scheduler
 from runtime.step import Outcome, Work, bucket, verify_chunks
 from tuner.replay.costs import CostModel, describe
+from tuner.replay.policy import Policy, in_lock_step
 from tuner.replay.record import Record
 from tuner.runs import Run, drive
 from tuner.workload.traffic import Job, Window
@@ -40,6 +41,7 @@ class _Device:
         self._timer = simulator.timer(config.draft, chunk)
         self._tree_runs = partial(simulator.tree_runs, draft=config.draft)
         self._now = self._free_at = 0.0
+        self._config, self._policy = config, simulator.policy
         self._head_passes = cache(
             lambda ks, entries: len(verify_chunks(ks, chunk, bucket(entries) * padded))
         )
@@ -69,6 +71,8 @@ class _Device:
                 script.position = start + 1 + (run if run < work.k else work.k)
                 picked.append(script.tokens[start : script.position])
         load = describe(step)
+        if self._policy:
+            load = in_lock_step(load, self._config, self._policy.drafts_ahead)
         draft, score, verify, host = self._timer(load)
         self._now += host
         done = self._free_at = max(self._free_at, self._now) + draft + score + verify
@@ -90,6 +94,7 @@ class Simulator:
     costs: CostModel
     footprints: dict[str, Footprint]
     overlap: bool
+    policy: Policy | None = None  # an outside engine's
 
     def __post_init__(self) -> None:
         self._script = cache(self._write_script)
@@ -100,6 +105,8 @@ class Simulator:
         self._pass_costs = cache(self.costs.pass_costs)
 
     def capacity(self, config: EngineConfig) -> Capacity:
+        if self.policy:
+            return self.policy.capacity(config)
         draft = self.footprints[config.draft] if is_model(config.draft) else None
         return divide(config, self.footprints[config.target], draft)
 
@@ -112,18 +119,25 @@ class Simulator:
         """Raises BudgetError if `config` does not fit its memory."""
         device, capacity = _Device(self, config), self.capacity(config)
         costs = self._pass_costs(config.draft)
-        scheduler = Scheduler(config, capacity, device, device, self.overlap, costs)
+        policy = self.policy
+        kind = policy.scheduler if policy else Scheduler
+        scheduler = kind(config, capacity, device, device, self.overlap, costs)
         draft, method = config.draft, config.verification
 
         def make_request(job: Job) -> Request:
             natural = job.params.ignore_eos == self.record.prompts[job.source].params.ignore_eos
             lists = self._script(job.source, draft, method, job.params.max_tokens or 1, natural)
             script = _Script(job.source, *lists)
-            return Request(job.tokens, job.params, _STOP_IDS, None, job.private_from, state=script)
+            private = job.private_from
+            if policy:
+                shared = self.record.prompts[job.source].shared if private is None else private
+                private = shared - shared % policy.block_tokens
+            return Request(job.tokens, job.params, _STOP_IDS, None, private, state=script)
 
         drive(scheduler, scheduler.step, window.warm_up(), make_request)
         scheduler.on_step += [observe] if observe else []
-        return drive(scheduler, scheduler.step, window, make_request)[0]
+        run = drive(scheduler, scheduler.step, window, make_request)[0]
+        return run.delayed(policy.request_seconds, window.concurrency) if policy else run
 
     def _write_script(
         self, source: int, draft: str, method: str, length: int, natural: bool

@@ -6,7 +6,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from tuner.report.style import COLOURS, GREY, draft_colours, draft_name, figure, hatched, text
-from tuner.report.summary import config_label
+from tuner.report.summary import finalist_label
 from tuner.result import Acceptance, Finalist, KnobEffect
 from tuner.scoring import UNITS
 
@@ -65,7 +65,7 @@ def history(trials: pd.DataFrame, objective: str) -> go.Figure:
 
 
 def finalist_names(finalists: Sequence[Finalist]) -> list[str]:
-    names = [config_label(finalist.config) for finalist in finalists]
+    names = list(map(finalist_label, finalists))
     return [
         name if names.count(name) == 1 else f"{name} (#{i + 1})" for i, name in enumerate(names)
     ]

@@ -18,7 +18,7 @@ def _facts(findings: Findings) -> dict[str, str]:
         "loads": ", ".join(findings.loads),
         "winner": config_label(result.best),
         "measured": f"{measured:.4g} {UNITS[result.objective]}" if measured else "not measured",
-        "measured speedup": speedup_text(result),
+        "measured speedup": speedup_text(result.speedup),
         **{
             knob: str(result.best[knob])
             for knob in ("prefill_chunk", "verify_chunk", "draft_kv_share")

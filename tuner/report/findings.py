@@ -8,7 +8,9 @@ from typing import Self
 import pandas as pd
 
 from runtime.config import EngineConfig
+from runtime.errors import UserError
 from tuner import progress
+from tuner.engines.files import BASE_FILE, BaseFile
 from tuner.insights import acceptance_of_drafts
 from tuner.replay.predictor import Predictor
 from tuner.result import Acceptance, Finalist, Result
@@ -56,6 +58,19 @@ class Findings:
         if status and result and not status.running:
             current = status.study in ("", result.study)
         return cls(folder, status, result if current else None)
+
+    @property
+    def finished(self) -> Result:
+        if self.result is None:
+            raise UserError(f"{self.folder.path} has no finished study.")
+        return self.result
+
+    @property
+    def base_file(self) -> BaseFile:
+        """Of a study on an outside engine."""
+        if found := self.folder.read(f"studies/{self.name}/{BASE_FILE}", BaseFile):
+            return found
+        raise UserError(f"{self.folder.path} has lost its {BASE_FILE}; run the study again.")
 
     @property
     def name(self) -> str:

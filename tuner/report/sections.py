@@ -37,19 +37,20 @@ def trade_offs(findings: Findings, load: str, metric: str, draft: str | None) ->
         "front": charts.trade_off(trials, findings.finalists, load, metric, predictor.study.slo)
     }
     config, sentence = lead or predictor.plainest, "No speculative config was searched."
+    ours = not predictor.study.engine.outside
     if lead and draft:
         table = sweeps.speedups(predictor, lead.replace(draft=draft))
         figures["speedups"] = sweeps.speedup_map(table, draft)
         paying = [batch for batch, by_k in table.items() if max(by_k.values()) > 1.03]
         reach = f"pays up to {max(paying)} at a time" if paying else "pays at no batch size"
         sentence = f"By replay, a fixed k with {short_name(draft)} {reach}."
-    if is_model(config.draft):
+    if is_model(config.draft) and ours:
         figures["memory"] = sweeps.memory_split(predictor, config)
     if findings.result and findings.result.knobs:
         figures["importance"] = charts.knob_importance(findings.result.knobs)
     figures |= {
         knob: sweeps.chunk_effect(predictor, config, knob)
-        for knob in ("prefill_chunk", "verify_chunk")
+        for knob in ("prefill_chunk", "verify_chunk")[: 1 + ours]
     }
     if findings.finalists:
         figures["compared"] = charts.predicted_and_measured(findings.finalists, findings.objective)

@@ -1,7 +1,7 @@
 """A result in plain words."""
 
 from runtime.config import KNOBS, EngineConfig
-from tuner.result import Finalist, KnobEffect, Result
+from tuner.result import Finalist, Interval, KnobEffect, Result
 from tuner.scoring import UNITS
 from tuner.space import label
 
@@ -10,8 +10,13 @@ def config_label(config: dict) -> str:
     return label(EngineConfig.parse({"target": "-", **config}))
 
 
-def speedup_text(result: Result) -> str:
-    value, low, high = result.speedup.value, result.speedup.low, result.speedup.high
+def finalist_label(finalist: Finalist) -> str:
+    flags = "".join(f", {name}: {value}" for name, value in finalist.flags.items())
+    return config_label(finalist.config) + flags
+
+
+def speedup_text(speedup: Interval) -> str:
+    value, low, high = speedup.value, speedup.low, speedup.high
     if value is None:
         return "not measured"
     interval = (
@@ -24,7 +29,7 @@ def speedup_text(result: Result) -> str:
 
 def headline(result: Result) -> str:
     """The conclusion in one sentence."""
-    best, speedup = config_label(result.best), speedup_text(result)
+    best, speedup = config_label(result.best), speedup_text(result.speedup)
     winner, baseline = result.winner, result.baseline
     drafted = [f for f in result.finalists if f.config["draft"] != "none"]
     gain = f"a measured {result.objective} speedup of {speedup}"
@@ -54,6 +59,9 @@ def headline(result: Result) -> str:
 
 def provenance(result: Result) -> str:
     engine = f"with the {result.engine} engine"
+    engine += (
+        f", version {result.versions[result.engine]}" if result.engine in result.versions else ""
+    )
     return f"The study's verdict: {headline(result)}\nMeasured on {result.hardware}, {engine}."
 
 
@@ -82,23 +90,26 @@ def knob_lines(result: Result) -> list[str]:
 
 def finalist_line(finalist: Finalist, result: Result) -> str:
     measured = "not measured" if finalist.measured is None else f"measured {finalist.measured:.4g}"
-    line = f"{config_label(finalist.config)}: {measured}, predicted {finalist.predicted:.4g}"
+    line = f"{finalist_label(finalist)}: {measured}, predicted {finalist.predicted:.4g}"
     line += f" {UNITS[result.objective]}"
     if finalist.unmet:
-        line += f"; misses {', '.join(finalist.unmet)}"
+        line += f"; {'misses ' * bool(finalist.rounds)}{', '.join(finalist.unmet)}"
     if finalist.equality.faults:
         line += f"; DISQUALIFIED: {finalist.equality.faults} answers changed beyond rounding"
     return line
 
 
 def reasons(result: Result) -> list[str]:
-    lines = []
+    lines, ours = [], result.engine == "builtin"
     if (winner := result.winner) and winner.measured is not None:
         if equality := winner.equality.compared:
             ties = len(winner.equality.differences)
+            why = (
+                "at a near-tie, within rounding" if ours else "no more often than rounding explains"
+            )
             lines.append(
                 f"{winner.equality.identical} of {equality} measured answers were identical to the "
-                f"baseline's{f'; {ties} parted at a near-tie, within rounding' if ties else ''}."
+                f"baseline's{f'; {ties} parted {why}' if ties else ''}."
             )
         if total := sum(winner.measured_seconds.values()):
             shares = (f"{name} {s / total:.0%}" for name, s in winner.measured_seconds.items())
@@ -109,10 +120,11 @@ def reasons(result: Result) -> list[str]:
             )
         for load, figures in winner.measured_figures.items():
             limits = "".join(f", {name} {figures[name]:.3g} s" for name in result.slo)
+            limits += f", cache hit rate {figures['cache_hit_rate']:.0%}" * ours
             lines.append(
                 f"Measured at {load}, over {figures['requests']:.0f} requests: "
                 f"{figures['throughput']:.4g} tokens/s, {figures['latency']:.3g} s end to end"
-                f"{limits}, cache hit rate {figures['cache_hit_rate']:.0%}."
+                f"{limits}."
             )
     for entry in result.acceptance:
         lengths = ", ".join(f"{name} {n:.1f}" for name, n in entry.length_by_category.items())
@@ -133,10 +145,20 @@ def reasons(result: Result) -> list[str]:
     return lines
 
 
+def change_lines(result: Result) -> list[str]:
+    if not result.speedup_over_current:
+        return []
+    if not result.changes:
+        return ["Nothing: it is the best that was measured."]
+    gain = speedup_text(result.speedup_over_current)
+    return [*result.changes, f"Measured {result.objective} speedup over it: {gain}."]
+
+
 def summary(result: Result) -> str:
     rounds = max((finalist.rounds for finalist in result.finalists), default=0)
     sections = {
         "Config": knob_lines(result),
+        f"To change in your {result.engine} config": change_lines(result),
         f"Finalists, over {rounds} paired rounds": [
             finalist_line(f, result) for f in result.finalists
         ],
@@ -144,7 +166,7 @@ def summary(result: Result) -> str:
         "Notes": result.notes,
     }
     parts = ["\n  ".join([f"{title}:", *lines]) for title, lines in sections.items() if lines]
-    effort = (
-        f"Searched {result.trials} distinct configs in {result.seconds:.0f} s on {result.hardware}."
-    )
+    launches = f" and {result.launches} launches" * bool(result.launches)
+    effort = f"Searched {result.trials} distinct configs in {result.seconds:.0f} s{launches}"
+    effort += f" on {result.hardware}."
     return "\n\n".join([headline(result), *parts, effort])

@@ -1,15 +1,16 @@
 """Production against what a study measured and predicts."""
 
 import numpy as np
-from scipy.optimize import brentq
 
 from runtime.config import EngineConfig, is_model
 from runtime.errors import UserError
 from tuner.insights import walk
-from tuner.replay.costs import StepLoad
+from tuner.replay.costs import steady_load
+from tuner.replay.policy import in_lock_step
 from tuner.report.findings import Findings
 from tuner.scoring import requests_to_prove
 from tuner.spec import Limit
+from tuner.watch.chance import chance_of, tokens_per_step
 from tuner.watch.scrape import Reading
 from tuner.watch.signals import Recommendation, Signals
 
@@ -18,18 +19,6 @@ _DRIFT_ERRORS = 3  # standard errors, and also
 _DRIFT_SHARE = 0.1  # this share of the acceptance length
 _LOAD_FACTOR = 2
 _WORTH_CHANGING = 1.03
-
-
-def tokens_per_step(chance: float, k: float) -> float:
-    """If each draft token stands with the same `chance`."""
-    return (1 - chance ** (k + 1)) / (1 - chance)
-
-
-def chance_of(length: float, k: float) -> float:
-    """The inverse of `tokens_per_step`."""
-    high = 1 - 1e-6
-    wanted = min(max(length, 1), tokens_per_step(high, k))
-    return brentq(lambda chance: tokens_per_step(chance, k) - wanted, 0, high)
 
 
 def slo_state(reading: Reading, limit: Limit) -> str:
@@ -106,9 +95,10 @@ class Judge:
         timer = self._predictor.simulator.timer(self._config.draft, self._config.verify_chunk)
 
         def speed(k: int) -> float:
-            keys, ks = batch * self._context, (k,) * batch
-            drafting = (2 * batch, ks, ks) if k else (0, ks, ())
-            load = StepLoad(batch, batch * (k + 1), *drafting, keys, keys * (k + 1), keys * k, 0)
+            load = steady_load(batch, k, self._context)
+            if policy := self._predictor.simulator.policy:
+                config = self._config.replace(k=k, draft=self._config.draft if k else "none")
+                load = in_lock_step(load, config, policy.drafts_ahead)
             return tokens_per_step(chance, k) / sum(timer(load))
 
         best = max(range(max(current, 8) + 1), key=speed)

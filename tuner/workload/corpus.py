@@ -3,15 +3,26 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from runtime.errors import UserError
 from runtime.params import SamplingParams
 from tuner.spec import Workload
 from tuner.workload.prompts import Item, Sample
 
-if TYPE_CHECKING:
-    from runtime.models.tokenizer import Tokenizer
+
+class Encoder(Protocol):
+    """A tokenizer: ours, or an outside engine's."""
+
+    @property
+    def chats(self) -> bool: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def encode(self, text: str) -> list[int]: ...
+
+    def encode_chat(self, messages: Any) -> list[int]: ...
 
 
 @dataclass
@@ -45,7 +56,7 @@ def shared_start(prompts: list[Prompt]) -> list[int]:
 
 
 def build_corpus(
-    sample: Sample, workload: Workload, tokenizer: "Tokenizer", context: int, seed: int
+    sample: Sample, workload: Workload, tokenizer: Encoder, context: int, seed: int
 ) -> Corpus:
     defaults = workload.model_dump(include={"max_tokens", "temperature", "top_k", "top_p"})
     prompts, characters = [], context * 64
@@ -82,7 +93,7 @@ def build_corpus(
     return Corpus(recorded, unseen or recorded, context, sampled, too_long, notes)
 
 
-def _encode(item: Item, chat: bool, tokenizer: "Tokenizer") -> tuple[list[int], int]:
+def _encode(item: Item, chat: bool, tokenizer: Encoder) -> tuple[list[int], int]:
     content: Any = item.content
     if isinstance(content, str):
         if item.raw or not (chat and tokenizer.chats):
@@ -90,7 +101,7 @@ def _encode(item: Item, chat: bool, tokenizer: "Tokenizer") -> tuple[list[int], 
             return tokens, common_length(tokens, tokenizer.encode(""))
         content = [{"role": "user", "content": content}]
     if isinstance(content[0], int):
-        if not 0 <= min(content) <= max(content) < tokenizer.backend.get_vocab_size():
+        if not 0 <= min(content) <= max(content) < tokenizer.size:
             raise UserError("A prompt holds token ids that the target's tokenizer lacks.")
         return content, 0
     tokens = tokenizer.encode_chat(content)

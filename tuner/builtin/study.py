@@ -1,0 +1,141 @@
+"""A study on the built-in runtime, which changes config without a restart."""
+
+from typing import TYPE_CHECKING
+
+from runtime.config import MAX_K, is_model
+from runtime.params import SamplingParams
+from tuner.builtin.rounds import Rounds
+from tuner.evidence import Piece
+from tuner.facts import Facts
+from tuner.ledger import PLANNED_ROUNDS
+from tuner.replay.costs import CostModel, Timing
+from tuner.replay.record import Answer, Guesses, Record
+from tuner.replay.simulator import Simulator
+from tuner.search import Search
+from tuner.shortlist import Shortlist
+from tuner.space import Choices
+from tuner.study import SEARCH_SHARE, StudyRun
+from tuner.workload.corpus import Corpus
+from tuner.workload.prompts import Sample
+
+if TYPE_CHECKING:
+    from tuner.builtin.testbed import Testbed
+
+_USUAL_TAIL = 16
+_ROUNDS_BEFORE_CORRECTION = 2
+_FURTHER_TRIALS = 60
+_RANKING_CHANGED = 1.03
+
+
+class BuiltinRun(StudyRun["Testbed"]):
+    def _meet(self, sample: Sample) -> tuple[Facts, Corpus]:
+        return self.workers.call(lambda testbed: testbed.meet(self.study, sample))
+
+    def _record_and_profile(self) -> None:
+        study, facts, prompts = self.study, self.facts, self.corpus.recorded
+        models = [name for name in study.drafts if is_model(name)]
+        setting = (
+            facts.hardware,
+            facts.revisions[study.target],
+            facts.base.model_dump(include={"dtype", "kernels", "draft_quantization"}),
+        )
+        recording = self._recording(setting)
+        (answers,) = self.evidence.gather([recording])
+        readings = [self._reading(recording, answers, draft) for draft in models]
+        profiles = [self._profiling(setting, draft) for draft in ("none", *models)]
+        values = self.evidence.gather(readings + profiles)
+        self._record = Record(prompts, answers, dict(zip(models, values, strict=False)))
+        self._profile = [timing for each in values[len(models) :] for timing in each]
+
+    def _recording(self, setting: object) -> Piece:
+        prompts, lookup = self.corpus.recorded, self.facts.base.replace(draft="ngram")
+        largest_k = max(lookup.replace(k=k).max_k for k in self.study.search.k)
+        tail = _USUAL_TAIL if largest_k <= _USUAL_TAIL else MAX_K
+
+        def answer(testbed: "Testbed") -> list[Answer]:
+            answers = testbed.answer(prompts, tail)
+            self.ledger.timings += testbed.take_timings()
+            return answers
+
+        key = setting, [(prompt.tokens, prompt.params) for prompt in prompts], tail
+        tokens = sum(prompt.params.max_tokens or 0 for prompt in prompts)
+        return Piece(
+            "record", f"Recording {len(prompts)} answers", tokens, key, list[Answer], answer
+        )
+
+    def _reading(self, recording: Piece, answers: list[Answer], draft: str) -> Piece:
+        def guess(testbed: "Testbed") -> list[Guesses]:
+            guesses = []
+            for prompt, answer in zip(self.corpus.recorded, answers, strict=True):
+                guesses.append(testbed.guess(draft, prompt, answer))
+                self.progress.advance()
+            return guesses
+
+        key = recording.key, answers, self.facts.revisions[draft]
+        return Piece(
+            "record", f"Reading them with {draft}", len(answers), key, list[Guesses], guess
+        )
+
+    def _profiling(self, setting: object, draft: str) -> Piece:
+        # Sampling costs what the dearest request of a batch makes it cost.
+        asked = [prompt.params for prompt in self.corpus.recorded]
+        params = SamplingParams(
+            temperature=float(any(each.temperature for each in asked)),
+            top_p=0.9 if any(each.filters for each in asked) else 1,
+            seed=0,
+        )
+        key = setting, params, draft, self.facts.revisions.get(draft)
+        task = f"Profiling {self.study.target if draft == 'none' else draft}"
+        return Piece("profile", task, 1, key, list[Timing], lambda bed: bed.profile(draft, params))
+
+    def _simulator(self) -> Simulator:
+        footprints, padded, overlaps = self.workers.call(lambda testbed: testbed.traits())
+        costs = CostModel.fit(self._profile + self.ledger.timings, padded)
+        return Simulator(self._record, costs, footprints, overlaps)
+
+    def _confirm(self, search: Search) -> None:
+        ledger, rounds = self.ledger, Rounds(self)
+        finalists = [] if ledger.arms else self._shortlist(search)
+        if not ledger.sizes:
+            ledger.size_rounds(search.predictor, self.seconds_left() / len(finalists))
+        ledger.enter(finalists, search.space, search.predictor)
+        self.save()
+        self.progress.start("confirm", "Measuring the finalists", PLANNED_ROUNDS * len(ledger.arms))
+        most = self.study.search.rounds
+        rounds.measure(min(max(_ROUNDS_BEFORE_CORRECTION, len(self.workers)), most))
+        if not ledger.reranked and len(ledger.rounds) >= _ROUNDS_BEFORE_CORRECTION:
+            search.predictor = self._fit()
+            self._rerank(search, rounds)
+        rounds.measure(most)
+        search.predictor = self._fit()
+
+    def _rerank(self, search: Search, rounds: Rounds) -> None:
+        """If correction changed the ranking, search on and add the new leaders, unless measuring
+        them would leave the budget short of a verdict."""
+        if newcomers := self._newcomers(search):
+            if rounds.seconds_to_verdict(len(newcomers)) > self.seconds_left():
+                self.notes.append(
+                    "Measurement changed the predicted ranking, with no time left to act on it. "
+                    "The same command measures the new leader."
+                )
+                return
+            search.run(len(search.tried) + _FURTHER_TRIALS, self._for_at_most(SEARCH_SHARE / 4))
+            self.ledger.enter(self._newcomers(search), search.space, search.predictor)
+        self.ledger.reranked = True
+        self.save()
+
+    def _newcomers(self, search: Search) -> list[Choices]:
+        """With and without speculation, a config that the corrected model puts clearly first."""
+        shortlist, newcomers = Shortlist(search.space, search.predictor), []
+        for plain in (True, False):
+            arms = [arm for arm in self.ledger.arms if (arm.config.draft == "none") == plain]
+            failed = [arm.choices for arm in arms if arm.failure]
+            known = [shortlist.rank(arm.choices) for arm in arms if not arm.failure]
+            tried = [c for c in search.tried.values() if (c["draft"] == "none") == plain]
+            fresh = [c for c in tried if c not in failed and shortlist.in_earnest(c)]
+            if best := max(fresh, key=shortlist.rank, default=None):
+                violation, merit = shortlist.rank(best)
+                margin = violation * _RANKING_CHANGED, merit / _RANKING_CHANGED
+                if shortlist.score(best).loads and all(margin > rank for rank in known):
+                    newcomers.append(shortlist.polish(best, fixed=("draft",)))
+        return newcomers

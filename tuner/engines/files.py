@@ -1,0 +1,99 @@
+"""An engine's config file: written from nothing, or the user's with only the tuned keys changed."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from runtime.config import EngineConfig
+from tuner.engines import LAUNCHABLE
+from tuner.engines.adapter import Adapter, Export, Launchable, Options
+
+_SECRET = re.compile(r"(api|access)-key$|(hf|auth)-token$|^-hft$|password|secret")
+_HIDDEN = "********"
+BASE_FILE = "base.json"  # where a study keeps its BaseFile
+
+
+def fresh_file(adapter: Adapter, export: Export, comment: str) -> str:
+    config = export.config
+    options = adapter.deployment(export, min(config.max_batch, adapter.seats or config.max_batch))
+    options |= adapter.chunking(config)
+    return adapter.write(
+        options | (adapter.speculation(export, {}) if config.max_k else {}), comment
+    )
+
+
+def put(adapter: Adapter, options: Options, changes: Options) -> None:
+    """Each key keeps the place and the spelling that it has in `options`. None removes one."""
+    spelt = {adapter.key(name): name for name in options}
+    for name, value in changes.items():
+        key = spelt.get(adapter.key(name), adapter.key(name))
+        if value is None:
+            options.pop(key, None)
+        elif key not in options or str(options[key]) != str(value):
+            options[key] = value
+
+
+@dataclass
+class BaseFile:
+    """What every launch of a study inherits. It may hold secrets, so it is in no result."""
+
+    engine: str
+    text: str
+    revisions: dict[str, str] = field(default_factory=dict)
+    other_vocabularies: list[str] = field(default_factory=list)  # drafts padded unlike the target
+    chunk: int | None = None  # that the engine runs it with, once that is known
+
+    @property
+    def adapter(self) -> Launchable:
+        return LAUNCHABLE[self.engine]
+
+    def options(self, text: str | None = None) -> Options:
+        parsed = self.adapter.parse(text or self.text)
+        return {self.adapter.key(name): value for name, value in parsed.items()}
+
+    @property
+    def drafting(self) -> tuple[str, Any]:
+        """The draft and k that it has of its own."""
+        draft, k = self.adapter.drafting(self.options())
+        config = EngineConfig.parse({"target": "-", "draft": draft, "k": k}, "Its speculation")
+        return config.draft, config.k
+
+    def export(self, config: EngineConfig) -> Export:
+        return Export(config, self.revisions, config.draft not in self.other_vocabularies)
+
+    def tuned(self, config: EngineConfig, flags: Options, comment: str = "") -> str:
+        adapter, before = self.adapter, self.options()
+        draft, k = self.drafting
+        changes: Options = {}
+        if config.schedule != config.replace(draft=draft, k=k).schedule or config.draft != draft:
+            changes = dict.fromkeys(adapter.speculation_keys)
+            if config.max_k:
+                kept = before if config.draft == draft else {}
+                changes |= adapter.speculation(self.export(config), kept)
+        if self.chunk not in (None, config.prefill_chunk):
+            changes |= adapter.chunking(config)
+        options = adapter.parse(self.text)
+        put(adapter, options, changes | flags)
+        return adapter.write(options, comment)
+
+    def changes(self, config: EngineConfig, flags: Options) -> list[str]:
+        """What `tuned` changes, as the lines of a diff."""
+        before, after = self.options(), self.options(self.tuned(config, flags))
+        return [
+            self.hide(f"{sign} {key}: {json.dumps(side[key], default=str)}")
+            for key in before | after
+            for sign, side in (("-", before), ("+", after))
+            if key in side and before.get(key) != after.get(key)
+        ]
+
+    @property
+    def secrets(self) -> list[str]:
+        found = (value for key, value in self.options().items() if _SECRET.search(key))
+        listed = (value if isinstance(value, list | tuple) else [value] for value in found)
+        return [str(each) for values in listed for each in values if not isinstance(each, bool)]
+
+    def hide(self, text: str) -> str:
+        for secret in filter(None, self.secrets):
+            text = text.replace(secret, _HIDDEN)
+        return text

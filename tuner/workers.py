@@ -1,0 +1,39 @@
+"""Where a study's work runs. Each worker has a testbed: an engine on devices of its own."""
+
+from collections.abc import Callable, Iterable
+from typing import Generic, TypeVar
+
+Testbed = TypeVar("Testbed")
+Item = TypeVar("Item")
+T = TypeVar("T")
+
+LOCAL = "local"
+
+
+class Workers(Generic[Testbed]):
+    """One testbed, in this process. `tuner.cluster` has the same with many."""
+
+    def __init__(self, testbed: Testbed) -> None:
+        self._testbed = testbed
+        self.notes: list[str] = []
+
+    def __len__(self) -> int:
+        return 1
+
+    def map(
+        self,
+        work: Callable[[Testbed, Item], None],
+        items: Iterable[Item],
+        prefer: str | None = None,
+    ) -> None:
+        """A worker takes the next item when it is free. If it is lost, another starts that item
+        again, so `work` stores nothing until it has finished with its testbed. No two calls run at
+        once, but while they wait for their testbeds. The worker named `prefer` does all, if it can.
+        """
+        for item in items:
+            work(self._testbed, item)
+
+    def call(self, work: Callable[[Testbed], T]) -> T:
+        results: list[T] = []
+        self.map(lambda testbed, _: results.append(work(testbed)), [None])
+        return results[0]
