@@ -39,7 +39,7 @@ def in_lock_step(load: StepLoad, config: EngineConfig, drafts_ahead: bool) -> St
     if not is_model(config.draft):
         return load
     k = config.k_at(load.entries)
-    depths = (k,) * load.entries if drafts_ahead else load.depths or (0,)
+    depths = (k,) * load.entries if drafts_ahead else load.ks or (0,)
     keys = load.keys * max(*depths, 1)
     return load._replace(
         draft_rows=load.rows, depths=depths, draft_keys=keys, draft_pairs=load.pairs

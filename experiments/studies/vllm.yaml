@@ -1,0 +1,7 @@
+# One user at a time on vLLM, which must be on PATH.
+target: HuggingFaceTB/SmolLM2-1.7B-Instruct
+engine:
+  name: vllm
+  flags: {max-model-len: 2048}
+search:
+  draft: [none, ngram, HuggingFaceTB/SmolLM2-135M-Instruct]
