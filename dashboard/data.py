@@ -8,6 +8,8 @@ from pathlib import Path
 import pandas as pd
 import streamlit as st
 
+from tuner import progress
+from tuner.database import pointer_file
 from tuner.replay.predictor import Predictor
 from tuner.report.findings import Findings, trial_frame
 from tuner.store import StudyFolder
@@ -36,8 +38,14 @@ class _GrowingTrials:
 
     def read(self) -> pd.DataFrame:
         with self._lock:
-            if (now := stamp(self._folder.database)) != self._stamp:
-                known = self._frame if now[1] >= self._stamp[1] else pd.DataFrame()  # else replaced
+            folder = self._folder
+            # A database server has no file to look at, but a study reports as it adds trials.
+            served = (folder.path / pointer_file(self._name)).exists()
+            if (
+                now := stamp(folder.path / progress.FILE if served else folder.database)
+            ) != self._stamp:
+                replaced = not served and now[1] < self._stamp[1]
+                known = pd.DataFrame() if replaced else self._frame
                 after = int(known["trial"].iloc[-1]) if len(known) else -1
                 new = trial_frame(read_trials(self._folder, self._name, after))
                 self._frame, self._stamp = pd.concat([known, new], ignore_index=True), now
@@ -68,9 +76,9 @@ class CachedFindings(Findings):
     def version(self) -> tuple:
         """It changes when anything but the progress bar would."""
         folder = self.folder
-        files = folder.database, folder.path / self.predictor_file, folder.path / history.FILE
+        files = folder.path / self.predictor_file, folder.path / history.FILE
         rounds = [finalist.rounds for finalist in self.finalists]
-        return self.name, bool(self.result), rounds, *map(stamp, files)
+        return self.name, bool(self.result), rounds, len(self.trials), *map(stamp, files)
 
 
 def load() -> CachedFindings:

@@ -13,7 +13,7 @@ from typing import Self
 from runtime.completion import Completion, Reader
 from runtime.config import EngineConfig, is_model
 from runtime.engine import Engine, Prompt
-from runtime.errors import OverloadError, UserError
+from runtime.errors import OverloadError, RankError, UserError
 from runtime.params import SamplingParams
 from runtime.request import Request
 
@@ -157,6 +157,8 @@ class AsyncEngine:
                 self._deliver(streaming=())
             try:
                 self.engine.step()
+            except RankError:
+                self.engine.abort_all()
             except Exception:
                 _log.exception("A step failed, and its requests with it.")
             self._deliver(streaming=scheduler.running)

@@ -81,6 +81,7 @@ DraftLength = Annotated[int | dict[int, int] | Literal["auto"], BeforeValidator(
 Share = Annotated[float | Literal["even"], BeforeValidator(_parse_share)]
 TreeDepth = Annotated[int, Field(ge=0, le=MAX_K)]
 MatchLength = Annotated[int, Field(ge=0, le=1024)]
+Ranks = Annotated[int, Field(ge=1, le=64)]
 Chunk = Annotated[int, Field(ge=1, le=65536)]
 Method = Annotated[Literal["coupled", "ratio", "block", "synthetic"], Lowered]
 FormatVersion = Annotated[Literal[1], BeforeValidator(_check_version)]
@@ -118,7 +119,7 @@ class Deployment(Settings):
         Lowered,
     ] = "auto"
     memory: Size | None = None
-    tensor_parallel: Literal[1] = 1
+    tensor_parallel: Ranks = 1
     device: Annotated[Literal["auto", "cpu", "cuda"], Lowered] = "auto"
     kernels: Annotated[Literal["auto", "reference"], Lowered] = "auto"
     draft_quantization: Annotated[Literal["auto", "none", "int8"], Lowered] = "auto"

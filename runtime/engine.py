@@ -52,7 +52,9 @@ class Engine:
     ) -> None:
         self.library = library or ModelLibrary(config)
         self.tokenizer, device = self.library.tokenizer, self.library.device
-        self.stream = stream or (CudaStream if device.type == "cuda" else Stream)(device)
+        # The other ranks are sent each step's values, so no graph can stand for a step.
+        graphs = device.type == "cuda" and config.tensor_parallel == 1
+        self.stream = stream or (CudaStream if graphs else Stream)(device)
         self._timed: dict[str, PassCosts] = {}
         draft, target = self._load_draft(config), self.library.target
         with _within_device():
@@ -163,7 +165,7 @@ class Engine:
         cast(Runner, self.scheduler.executor).learn(request)
 
     def _load_draft(self, config: EngineConfig) -> Transformer | None:
-        return self.library.load(config.draft) if is_model(config.draft) else None
+        return self.library.draft(config.draft) if is_model(config.draft) else None
 
     def _pass_costs(self, config: EngineConfig, draft: Transformer | None) -> PassCosts | None:
         if config.k == "auto" and config.draft not in self._timed:

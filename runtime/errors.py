@@ -9,6 +9,10 @@ class BudgetError(UserError):
     """A config does not fit its memory budget or the device."""
 
 
+class RankError(UserError):
+    """A rank of a tensor-parallel engine is gone, and the engine with it."""
+
+
 class RequestError(UserError):
     """One request cannot be served. `param` names the field at fault."""
 

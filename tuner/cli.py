@@ -29,10 +29,27 @@ Port = Annotated[int, Option(min=0, max=65535)]
 
 
 @app.command()
+def init(
+    target: Annotated[str, Argument(help="A model's name on the Hugging Face hub, or its path.")],
+    draft: Annotated[list[str] | None, Option(help="[default: its family's small models]")] = None,
+    engine: Annotated[str, Option(help="The engine that you serve with.")] = "builtin",
+    output: Path = Path("study.yaml"),
+) -> None:
+    """Write a commented study for a target, and check its drafts."""
+    from tuner.commands.init import init_study
+
+    init_study(target, draft or [], engine, output)
+
+
+@app.command()
 def run(
     study: Annotated[Path | None, Argument(help="Leave it out for the built-in study.")] = None,
     out: Annotated[Path | None, Option(help="[default: studies/ and the file's name]")] = None,
     engine: Annotated[str | None, Option(help="Measure on this engine, not the study's.")] = None,
+    ray: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Spread it over a Ray cluster, or `local`.")
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only check and estimate.")] = False,
     dashboard: Annotated[bool, Option("--dashboard", help="Show it live in a browser.")] = False,
     port: Annotated[int, Option(min=1, max=65535, help="The dashboard's port.")] = 8501,
     metrics_port: Annotated[
@@ -43,7 +60,11 @@ def run(
     from tuner.commands.run import RunOptions, run_study
 
     folder = out or (DEFAULT_FOLDER.with_name(study.stem) if study else DEFAULT_FOLDER)
-    options = RunOptions(engine, port if dashboard else None, metrics_port)
+    options = RunOptions(engine, ray, port if dashboard else None, metrics_port)
+    if dry_run:
+        from tuner.commands.dry_run import dry_run as check
+
+        return check(study, options)
     raise typer.Exit(run_study(study, folder, options))
 
 
@@ -97,6 +118,17 @@ def watch(
     from tuner.watch.scrape import Source
 
     look([Source(url, prometheus, api_key) for url in urls], study, once, as_json, interval, window)
+
+
+@app.command()
+def monitoring(
+    study: Annotated[Path | None, Option(metavar="DIR", help="Alert against this study.")] = None,
+    output: Annotated[Path, Option(help="A folder.")] = Path(),
+) -> None:
+    """Write Prometheus rules and a Grafana dashboard for what `watch` shows."""
+    from tuner.commands.monitoring import write_monitoring
+
+    write_monitoring(output, study)
 
 
 @app.command()

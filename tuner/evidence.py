@@ -54,5 +54,5 @@ class Evidence(Generic[Testbed]):
             self._progress.start(piece.phase, piece.task, piece.total)
             return piece.compute(testbed)
 
-        name = f"{piece.phase}s/{fingerprint(__version__, piece.key)}.json"
+        name = f"cache/{piece.phase}-{fingerprint(__version__, piece.key)}.json"
         return self._folder.cached(name, piece.kind, work)

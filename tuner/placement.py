@@ -27,6 +27,14 @@ def _choices(flags: Any) -> Any:
     return {str(name).removeprefix("--"): each for name, each in zip(flags, listed, strict=True)}
 
 
+class Cluster(Settings):
+    """What each Ray worker takes, and how many there are at most. Left out, the nodes decide."""
+
+    cores: int | None = Field(default=None, ge=1, le=1024)
+    gpus: int | None = Field(default=None, ge=0, le=64)
+    workers: int | None = Field(default=None, ge=1, le=1024)
+
+
 class EngineChoice(Settings):
     name: Annotated[
         Literal["builtin", "vllm", "aphrodite", "sglang", "llama.cpp"],

@@ -121,7 +121,7 @@ class Progress:
             self.show()
 
     def observe_run(self, config: EngineConfig, run: Run) -> None:
-        """Take in a whole window, from an engine that does not show its steps."""
+        """Take in a whole measured window, which is all that some engines show."""
         counters = run.counters
         self.status.live = Live(
             config=label(config),

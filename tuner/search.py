@@ -1,23 +1,25 @@
 """Optuna proposes configs, and replay scores them."""
 
 import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 import optuna
 from optuna.exceptions import StorageInternalError
+from optuna.storages import RDBStorage
 from optuna.trial import TrialState
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy import URL
 
 from runtime.config import KNOBS, LEVERS
-from runtime.errors import UserError
+from tuner.database import explaining, sqlite_url
 from tuner.replay.predictor import Predictor
 from tuner.space import Choices, Space
 from tuner.store import StudyFolder
-from tuner.trials import ATTRIBUTE, storage_url
+from tuner.trials import ATTRIBUTE
 
 _LONGEST_WALK = 400
 
@@ -26,17 +28,26 @@ class Search:
     """The sampler works on a study in memory, and each finished trial is stored in one
     transaction. So a crash leaves no trial half done, and the disk is touched once a trial."""
 
-    def __init__(self, folder: StudyFolder, name: str, space: Space, predictor: Predictor) -> None:
+    def __init__(
+        self,
+        folder: StudyFolder,
+        name: str,
+        space: Space,
+        predictor: Predictor,
+        server: URL | None = None,
+    ) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        self.space, self.predictor, self._folder = space, predictor, folder
+        self.space, self.predictor = space, predictor
+        self._url = server or sqlite_url(folder.database)
         study = predictor.study
         directions: Any = [
             "minimize" if goal == "latency" else "maximize" for goal in study.objectives
         ]
         with self._storing():
-            self._create_database()
+            if not server and not folder.database.exists():
+                _create_database(folder.database)
             self._stored = optuna.create_study(
-                storage=storage_url(folder),
+                storage=_storage(self._url),
                 study_name=name,
                 directions=directions,
                 load_if_exists=True,
@@ -102,7 +113,7 @@ class Search:
         config = self.space.config(choices)
         predicted = self.predictor.predict(config)
         trial.set_constraint("violation", predicted.violation)
-        knobs = config.model_dump(mode="json", include={*KNOBS, *LEVERS})
+        knobs = config.model_dump(mode="json", include={*KNOBS, *LEVERS, "tensor_parallel"})
         trial.set_user_attr(ATTRIBUTE, {"knobs": knobs, "score": asdict(predicted)})
         finished = self._live.tell(trial, list(predicted.values.values()))
         with self._storing():
@@ -112,23 +123,19 @@ class Search:
     def _key(self, choices: Choices) -> str:
         return self.space.config(choices).model_dump_json()
 
-    def _create_database(self) -> None:
-        """Optuna makes its tables in several steps, so they are made aside and moved in."""
-        if not self._folder.database.exists():
-            aside = StudyFolder(self._folder.path)
-            aside.database = aside.database.with_name(".study.db.partial")
-            for leftover in self._folder.path.glob(f"{aside.database.name}*"):
-                leftover.unlink()
-            optuna.storages.RDBStorage(storage_url(aside)).engine.dispose()
-            aside.database.replace(self._folder.database)
+    def _storing(self) -> AbstractContextManager[None]:
+        advice = " Finished trials are kept; fix that and run the same command."
+        return explaining(self._url, "write", advice, StorageInternalError)
 
-    @contextmanager
-    def _storing(self) -> Iterator[None]:
-        try:
-            yield
-        except (StorageInternalError, DBAPIError) as error:
-            cause = getattr(error.__cause__, "orig", None) or getattr(error, "orig", error)
-            raise UserError(
-                f"Cannot write {self._folder.database}: {cause}. Finished trials are kept; fix "
-                "that and run the same command."
-            ) from error
+
+def _storage(url: URL) -> RDBStorage:
+    return RDBStorage(url.render_as_string(hide_password=False))
+
+
+def _create_database(path: Path) -> None:
+    """Optuna makes its tables in several steps, so they are made aside and moved in."""
+    aside = path.with_name(f".{path.name}.partial")
+    for leftover in path.parent.glob(f"{aside.name}*"):
+        leftover.unlink()
+    _storage(sqlite_url(aside)).engine.dispose()
+    aside.replace(path)

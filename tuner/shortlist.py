@@ -86,7 +86,8 @@ class Shortlist:
         return choices
 
     def effects(self, choices: Choices) -> list[KnobEffect]:
-        levers = [name for name in LEVERS if name in choices and len(self._space.values[name]) > 1]
+        further = (name for name in (*LEVERS, "tensor_parallel") if name in choices)
+        levers = [name for name in further if len(self._space.values[name]) > 1]
         return [self._effect(choices, knob) for knob in (*KNOBS, *levers)]
 
     def _effect(self, choices: Choices, knob: str) -> KnobEffect:

@@ -27,6 +27,7 @@ class Space:
             # Greedy, the three methods are one.
             "verification": list(dict.fromkeys(search.verification))[: None if sampled else 1],
         }
+        self.values["tensor_parallel"] = study.ranks
         free = len(self._k) > 1
         self.values["tree_depth"] = list(dict.fromkeys(search.tree_depth or (0, *_DEPTHS * free)))
         self.values["copy_from"] = list(dict.fromkeys(search.copy_from or (0, *_MATCHES * free)))
@@ -45,6 +46,8 @@ class Space:
     def choose(self, pick: Callable[[str], Any]) -> Choices:
         """Asks `pick` for only the choices that have an effect, given the earlier ones."""
         choices = {name: pick(name) for name in ("draft", "prefill_chunk", "verify_chunk")}
+        if len(self.values["tensor_parallel"]) > 1:
+            choices["tensor_parallel"] = pick("tensor_parallel")
         if choices["draft"] != "none":
             choices["k"] = pick("k")
         if is_model(choices["draft"]):
@@ -87,12 +90,13 @@ def _nearest(values: list[Any], wanted: Any) -> Any:
 
 
 def complexity(config: EngineConfig, weight_bytes: int) -> tuple[int, ...]:
-    """Lower is simpler to run: no draft, a lookup, a smaller draft, fewer levers, a shorter k."""
+    """Lower is simpler to run: no draft, a lookup, fewer ranks, a smaller draft, fewer levers."""
     kind = (config.draft != "none") + is_model(config.draft)
     levers = sum(
         getattr(config, name) != EngineConfig.model_fields[name].default for name in LEVERS
     )
-    return kind, weight_bytes, levers + len(config.schedule) + (config.k == "auto"), config.max_k
+    levers += len(config.schedule) + (config.k == "auto")
+    return kind, config.tensor_parallel, weight_bytes, levers, config.max_k
 
 
 def short_name(model: str) -> str:
@@ -100,10 +104,11 @@ def short_name(model: str) -> str:
 
 
 def label(config: EngineConfig) -> str:
+    ranks = f", on {config.tensor_parallel} ranks" * (config.tensor_parallel > 1)
     if config.draft == "none":
-        return "no speculation"
+        return f"no speculation{ranks}"
     parts = [short_name(config.draft), f"k = {config.k}"]
     parts += [f"tree of depth {config.tree_depth}"] * bool(config.tree_depth)
     parts += [f"copying from a match of {config.copy_from}"] * bool(config.copy_from)
     parts += [f"{config.verification} verification"] * (config.verification != "coupled")
-    return ", ".join(parts)
+    return ", ".join(parts) + ranks

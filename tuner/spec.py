@@ -6,7 +6,14 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
-from pydantic import BeforeValidator, Field, TypeAdapter, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    SecretStr,
+    TypeAdapter,
+    field_validator,
+    model_validator,
+)
 
 from runtime.config import (
     Chunk,
@@ -15,13 +22,14 @@ from runtime.config import (
     DraftName,
     EngineConfig,
     MatchLength,
+    Ranks,
     Share,
     TreeDepth,
     locate,
 )
 from runtime.settings import Lowered, Settings, plain_key, read_yaml
 from runtime.units import Duration
-from tuner.placement import EngineChoice
+from tuner.placement import Cluster, EngineChoice
 
 BUILT_IN_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 # Small members of a family, tried as drafts when a study names none.
@@ -104,6 +112,7 @@ class Search(Settings):
     # Left empty, these two are searched unless k is pinned.
     tree_depth: Annotated[tuple[TreeDepth, ...], _range_of(TreeDepth, _every)] = ()
     copy_from: Annotated[tuple[MatchLength, ...], _range_of(MatchLength, _doublings)] = ()
+    tensor_parallel: Annotated[tuple[Ranks, ...], Listed] = ()
     schedules: bool = True
     trials: int = Field(default=320, ge=1, le=100_000)
     finalists: int = Field(default=2, ge=1, le=16)
@@ -187,6 +196,8 @@ class Study(Deployment):
     budget: Duration | None = None
     seed: int = Field(default=0, ge=0, lt=2**32)
     price_per_hour: Positive | None = None
+    cluster: Cluster = Cluster()
+    storage: SecretStr | None = Field(default=None, exclude=True)
 
     @model_validator(mode="after")
     def _check_goal(self) -> Self:
@@ -251,4 +262,11 @@ class Study(Deployment):
 
     @property
     def base_config(self) -> EngineConfig:
-        return EngineConfig(**{key: getattr(self, key) for key in Deployment.model_fields})
+        stated = {key: getattr(self, key) for key in Deployment.model_fields}
+        return EngineConfig(**stated | {"tensor_parallel": self.ranks[0]})
+
+    @property
+    def ranks(self) -> list[int]:
+        """The values of `tensor_parallel` to try, smallest first."""
+        searched = () if self.engine.outside else self.search.tensor_parallel
+        return sorted(set(searched)) or [self.tensor_parallel]

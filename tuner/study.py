@@ -9,6 +9,7 @@ from typing import Generic
 
 from runtime.errors import UserError
 from tuner import __version__, insights
+from tuner.database import remember, server_url
 from tuner.evidence import Evidence, OutOfTimeError
 from tuner.facts import Facts
 from tuner.ledger import Ledger
@@ -45,7 +46,9 @@ class StudyRun(ABC, Generic[Testbed]):
         started: float,
     ) -> None:
         """The budget counts from the Unix time `started`."""
-        self.study, self.workers, self.folder, self.progress = study, workers, folder, progress
+        self._server = server_url(study.storage.get_secret_value()) if study.storage else None
+        self.study = study.replace(storage=None)  # workers are sent it, and need no password
+        self.workers, self.folder, self.progress = workers, folder, progress
         self._started, progress.status.deadline = started, started + study.seconds
         self.evidence = Evidence(folder, workers, progress, self.seconds_left)
         self.notes: list[str] = []
@@ -106,7 +109,7 @@ class StudyRun(ABC, Generic[Testbed]):
         study, corpus = self.study, self.corpus
         traces = [read_trace(name) for name in study.workload.trace]
         beside_the_point = {
-            **dict.fromkeys(("budget", "price_per_hour", "cluster", "storage"), True),
+            **dict.fromkeys(("budget", "price_per_hour", "cluster"), True),
             "search": {"trials", "rounds", "finalists"},
             "workload": {"prompts"},
         }
@@ -130,7 +133,8 @@ class StudyRun(ABC, Generic[Testbed]):
         sampled = any(prompt.params.temperature for prompt in self.corpus.recorded)
         space = Space(study, base, study.workload.largest_batch(base.max_batch), sampled)
         self.progress.start("search", "Searching by replay", study.search.trials)
-        search = self.search = Search(self.folder, self.name, space, predictor)
+        search = self.search = Search(self.folder, self.name, space, predictor, self._server)
+        remember(self.folder, self.name, self._server, self.progress.status.source)
         self.progress.advance(len(search.tried))
         search.run(study.search.trials, self._for_at_most(SEARCH_SHARE, self.progress.advance))
         return search

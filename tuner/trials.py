@@ -5,10 +5,9 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import URL, NullPool, create_engine, text
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy import NullPool, create_engine, text
 
-from runtime.errors import UserError
+from tuner.database import explaining, stored_url
 from tuner.scoring import Score
 from tuner.store import StudyFolder
 
@@ -33,19 +32,10 @@ class Trial:
     predicted: Score
 
 
-def storage_url(folder: StudyFolder) -> str:
-    return URL.create("sqlite", database=str(folder.database.resolve())).render_as_string()
-
-
 def read_trials(folder: StudyFolder, study: str, after: int = -1) -> list[Trial]:
-    if not folder.database.is_file():
+    if not (url := stored_url(folder, study)):
         return []
-    try:
-        with create_engine(storage_url(folder), poolclass=NullPool).connect() as connection:
-            rows = connection.execute(
-                _QUERY, {"study": study, "key": ATTRIBUTE, "after": after}
-            ).all()
-    except DBAPIError as error:
-        raise UserError(f"Cannot read {folder.database}: {error.orig}.") from error
+    with explaining(url, "read"), create_engine(url, poolclass=NullPool).connect() as connection:
+        rows = connection.execute(_QUERY, {"study": study, "key": ATTRIBUTE, "after": after}).all()
     stored = ((number, json.loads(value)) for number, value in rows)
     return [Trial(number, data["knobs"], Score(**data["score"])) for number, data in stored]

@@ -3,7 +3,7 @@
 import streamlit as st
 
 from dashboard.data import load
-from dashboard.widgets import choice, conclusion, grid
+from dashboard.widgets import choice, conclusion, follow, grid
 from tuner.report import sections
 from tuner.space import short_name
 
@@ -25,3 +25,4 @@ def render() -> None:
     with top:
         conclusion(section.conclusion)
     grid(section.figures)
+    follow(findings)

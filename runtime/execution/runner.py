@@ -1,6 +1,7 @@
 """One speculative step on the device: propose, score, verify."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -42,7 +43,7 @@ class Runner:
         self._answers = SharedAnswers() if config.lookup_across_requests else None
         self._draft = self._trees = None
         if draft and config.tree_depth:
-            self._trees = Trees(self._sequences, target.kernels, self._cache)
+            self._trees = Trees(self._sequences, target, self._cache)
         if draft:
             pool = arena[split:][: capacity.draft_blocks * draft.footprint.block_bytes]
             vocabulary = target.shape.vocabulary
@@ -130,4 +131,5 @@ class Runner:
         batch = sequences.batch(rows, plan.seat, first, plan.target_tables, size.longest)
         if self._trees:
             batch = self._trees.place(step, rows, batch)
-        self._hidden[: size.rows] = self._target.forward(batch, self._cache)
+        sampled = partial(self._verifier.sampled_rows, step)
+        self._hidden[: size.rows] = self._target.forward(batch, self._cache, sampled)

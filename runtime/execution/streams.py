@@ -41,6 +41,8 @@ class Stream:
         """The buffers have changed."""
 
     def mark(self) -> Any:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
         return time.perf_counter()
 
     def fetch(self, tensors: list[Tensor], marks: list[Any]) -> Fetch:

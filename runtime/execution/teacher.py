@@ -1,6 +1,7 @@
 """A model's view of given text, in teacher-forced passes."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -38,8 +39,9 @@ def read_along(
         count = min(_PASS_ROWS, length - start)
         batch = sequences.batch(spread(seat + count, count), seat, seat + start, table, count)
         batch.tokens.clamp_(max=model.shape.vocabulary - 1)
-        wanted = slice(max(first - 1 - start, 0), count)
-        hidden, positions = model.forward(batch, cache)[wanted], batch.positions[wanted] + 1
+        wanted = torch.arange(count, device=device)[max(first - 1 - start, 0) :]
+        hidden = model.forward(batch, cache, partial(list, [wanted] if len(wanted) else []))[wanted]
+        positions = batch.positions[wanted] + 1
         if len(hidden):
             logits = fit_vocabulary(model.logits(hidden), vocabulary)
             seats, owners = torch.zeros_like(positions), [(work, len(hidden))]

@@ -1,7 +1,7 @@
 """What a checkpoint's config says about its shape, and whether the runtime can run it."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -40,6 +40,22 @@ def require_supported(checkpoint: Checkpoint) -> None:
             )
 
 
+class Share(NamedTuple):
+    """One rank's part of a model."""
+
+    rank: int = 0
+    ranks: int = 1
+
+    def of(self, count: int, size: int = 1) -> slice:
+        """Of `count` things of `size` each. Parts are equal, so the last may overlap another. With
+        more ranks than things, neighbours hold the same one."""
+        each = -(-count // self.ranks)
+        first = (
+            self.rank * count // self.ranks if each == 1 else min(self.rank * each, count - each)
+        )
+        return slice(first * size, (first + each) * size)
+
+
 @dataclass(frozen=True)
 class Architecture:
     layers: int
@@ -57,6 +73,17 @@ class Architecture:
     dtype: torch.dtype
     frequencies: Tensor  # [head_size / 2], for RoPE
     rope_scale: float
+
+    @property
+    def parameters(self) -> int:
+        """Without the norms and biases."""
+        attention = 2 * (self.heads + self.kv_heads) * self.head_size
+        tables = self.vocabulary * (1 if self.tied else 2)
+        return self.width * (self.layers * (attention + 3 * self.mlp_width) + tables)
+
+    def splits_over(self, ranks: int) -> bool:
+        whole = not (self.heads % ranks or self.mlp_width % ranks)
+        return whole and not (self.kv_heads % ranks and ranks % self.kv_heads)
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Self:

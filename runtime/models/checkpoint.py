@@ -2,11 +2,14 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, snapshot_download
+import httpx
+from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from runtime.errors import UserError
@@ -49,10 +52,23 @@ class Checkpoint:
         stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
         return hashlib.sha256(repr(stamps).encode()).hexdigest()[:40]
 
+    @property
+    def _weight_names(self) -> list[str]:
+        shards = self.read_json(_INDEX).get("weight_map", {"": "model.safetensors"})
+        return sorted(set(shards.values()))
+
+    def missing_bytes(self) -> int:
+        """What `weight_files` would download."""
+        missing = [name for name in self._weight_names if not (self.folder / name).is_file()]
+        if not (self.on_hub and missing):
+            return 0
+        urls = (hf_hub_url(self.name, name, revision=self.revision) for name in missing)
+        with self._explaining():
+            return sum(get_hf_file_metadata(url).size or 0 for url in urls)
+
     @cached_property
     def weight_files(self) -> list[Path]:
-        shards = self.read_json(_INDEX).get("weight_map", {"": "model.safetensors"})
-        names = sorted(set(shards.values()))
+        names = self._weight_names
         if self.on_hub and not all((self.folder / name).is_file() for name in names):
             self._download(names, self.revision)
         for name in names:
@@ -61,12 +77,16 @@ class Checkpoint:
         return [self.folder / name for name in names]
 
     def _download(self, patterns: list[str], revision: str | None = None) -> Path:
-        name = self.name
         bars: Any = _Silent if patterns is _SMALL_FILES else None
+        options = {"revision": revision, "allow_patterns": patterns, "tqdm_class": bars}
+        with self._explaining():
+            return Path(snapshot_download(self.name, **options))
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        name = self.name
         try:
-            return Path(
-                snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=bars)
-            )
+            yield
         except errors.GatedRepoError as error:
             raise UserError(
                 f"{name} is gated. Accept its terms on its model page, then run `hf auth login`."
@@ -76,7 +96,11 @@ class Checkpoint:
                 f"{name} is neither a folder nor a model on the Hugging Face hub. Check its "
                 "spelling, or run `hf auth login` if it is private."
             ) from error
-        except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+        except (
+            errors.HfHubHTTPError,
+            errors.LocalEntryNotFoundError,
+            httpx.TransportError,
+        ) as error:
             raise UserError(
                 f"{name} is not a folder, is not cached, and the Hugging Face hub did not provide "
                 "it. Check its spelling and the network, or name a local folder."

@@ -1,12 +1,13 @@
 """One target and its drafts, each loaded once."""
 
+from concurrent.futures import Future
 from pathlib import Path
 
 import psutil
 import torch
 
-from runtime.config import Deployment
-from runtime.errors import BudgetError, UserError
+from runtime.config import HEADS, Deployment, split_draft
+from runtime.errors import BudgetError, RankError, UserError
 from runtime.kernels import choose_kernels
 from runtime.kernels.check import Case, check_kernels
 from runtime.kernels.reference import ReferenceKernels
@@ -15,6 +16,8 @@ from runtime.models.checkpoint import Checkpoint
 from runtime.models.tokenizer import Tokenizer
 from runtime.models.transformer import Transformer
 from runtime.models.weights import WeightSource, stored_weights
+from runtime.parallel.follower import Orders
+from runtime.parallel.leader import Leader
 from runtime.units import round_size
 
 
@@ -38,13 +41,31 @@ class ModelLibrary:
         )
         self._shapes = {deployment.target: self.shape}
         self._loaded: dict[str, Transformer] = {}
+        self.lost: Future[RankError] = Future()  # done when a rank has died
+        self.check_ranks(deployment.tensor_parallel)
+
+    def check_ranks(self, ranks: int) -> None:
+        shape, asked = self.shape, f"`tensor_parallel: {ranks}`"
+        if not shape.splits_over(ranks):
+            able = ", ".join(str(count) for count in range(1, 65) if shape.splits_over(count))
+            raise UserError(f"{asked} does not divide the target's heads; use one of {able}.")
+        if self.device.type == "cuda" and ranks > (cards := torch.cuda.device_count()):
+            raise UserError(f"{asked} needs as many GPUs, and torch finds {cards}.")
 
     def check_draft(self, name: str) -> None:
+        if split_draft(name)[0] in HEADS or name.lower().endswith(".gguf"):
+            raise UserError(
+                f"The built-in runtime cannot run {name}; set `engine` to one that can."
+            )
         if name not in self._shapes:
             checkpoint = Checkpoint(name)
             shape = Architecture.of(checkpoint)
             self.tokenizer.require_same(Tokenizer(checkpoint))
             self.checkpoints[name], self._shapes[name] = checkpoint, shape
+
+    def weight_bytes(self, name: str) -> int:
+        """Once loaded, if it is not quantized."""
+        return self._shapes[name].parameters * self.dtype.itemsize
 
     def fetch(self, name: str) -> list[Path]:
         self.check_draft(name)
@@ -63,6 +84,16 @@ class ModelLibrary:
             except (torch.OutOfMemoryError, MemoryError) as error:
                 raise BudgetError(f"{name} does not fit in the device's memory.") from error
         return self._loaded[name]
+
+    def draft(self, name: str) -> Transformer:
+        if name == self.deployment.target and self.deployment.tensor_parallel > 1:
+            raise UserError("A target in shards cannot be its own draft; name a smaller model.")
+        return self.load(name)
+
+    def close(self) -> None:
+        """End the other ranks now, rather than when this is collected."""
+        if isinstance(target := self._loaded.pop(self.deployment.target, None), Leader):
+            target.close()
 
     def keep_only(self, draft: str) -> None:
         for name in self._loaded.keys() - {self.deployment.target, draft}:
@@ -84,14 +115,19 @@ class ModelLibrary:
         read = self._weights(self.checkpoints[name], self.device)
         if self.device.type == "cpu" and self._weights is stored_weights and not int8:
             self._require_room(name)
+        ranks = deployment.tensor_parallel if name == deployment.target else 1
         if fast:
-            heads = shape.heads, shape.kv_heads, shape.head_size, shape.head_norms
-            check_kernels(kernels, Case(*heads, shape.vocabulary, int8))
+            heads = shape.heads // ranks, -(-shape.kv_heads // ranks), shape.head_size
+            check_kernels(kernels, Case(*heads, shape.head_norms, shape.vocabulary, int8))
+        if ranks > 1:
+            threads = max(torch.get_num_threads() // ranks, 1)
+            model = self.checkpoints[name], self._weights
+            return Leader(Orders(*model, self.device, self.dtype, fast, threads), ranks, self.lost)
         return Transformer(shape, kernels, read, int8)
 
     def _require_room(self, name: str) -> None:
         """The operating system would end the process without a word."""
-        needed = sum(path.stat().st_size for path in self.checkpoints[name].weight_files)
+        needed = self.weight_bytes(name)
         if needed > (free := psutil.virtual_memory().available):
             raise BudgetError(
                 f"{name} needs {round_size(needed)} of memory and {round_size(free)} is free. "

@@ -1,6 +1,7 @@
 """The decoder, written once over any backend's kernels."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -9,8 +10,10 @@ from torch import Tensor
 from runtime.budget import Footprint
 from runtime.config import BLOCK_TOKENS
 from runtime.kernels.interface import Array, Batch, Kernels, Matrix
-from runtime.models.architecture import Architecture
+from runtime.models.architecture import Architecture, Share
 from runtime.models.weights import Reader
+
+_WHOLE = Share()
 
 
 class Layer(NamedTuple):
@@ -23,30 +26,51 @@ class Layer(NamedTuple):
     down: Matrix
 
 
-def _projections(shape: Architecture) -> dict[str, tuple[int, dict[str, int]]]:
+class _Axis(NamedTuple):
+    size: int
+    held: slice = slice(None)
+
+
+def _projections(shape: Architecture, share: Share) -> dict[str, tuple[_Axis, dict[str, _Axis]]]:
     """Each fused projection's inputs, and the stored tensors that it stacks with their outputs."""
-    queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+    queries, keys = (
+        _Axis(heads * shape.head_size, share.of(heads, shape.head_size))
+        for heads in (shape.heads, shape.kv_heads)
+    )
+    width, mlp = _Axis(shape.width), _Axis(shape.mlp_width, share.of(shape.mlp_width))
     attention = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
     return {
-        "qkv": (shape.width, attention),
-        "out": (queries, {"self_attn.o_proj": shape.width}),
-        "gate_up": (shape.width, dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), shape.mlp_width)),
-        "down": (shape.mlp_width, {"mlp.down_proj": shape.width}),
+        "qkv": (width, attention),
+        "out": (queries, {"self_attn.o_proj": width}),
+        "gate_up": (width, dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), mlp)),
+        "down": (mlp, {"mlp.down_proj": width}),
     }
 
 
 class Transformer:
-    def __init__(self, shape: Architecture, kernels: Kernels, read: Reader, int8: bool = False):
+    def __init__(
+        self,
+        shape: Architecture,
+        kernels: Kernels,
+        read: Reader,
+        int8: bool = False,
+        share: Share = _WHOLE,
+    ) -> None:
         self.shape, self.kernels = shape, kernels
+        # Where the ranks' outputs are summed, only the first adds the bias.
+        biased = shape.biased - ({"out", "down"} if share.rank else set())
+
+        def held(name: str, *axes: _Axis) -> Tensor:
+            return read(name, *zip(*axes, strict=True))
 
         def norm(*names: str, size: int = shape.width) -> Array:
-            stacked = torch.stack([read(f"{name}.weight", (size,)) for name in names]).squeeze(0)
-            return kernels.adopt(stacked.to(kernels.compute_dtype))
+            stacked = torch.stack([held(f"{name}.weight", _Axis(size)) for name in names])
+            return kernels.adopt(stacked.squeeze(0).to(kernels.compute_dtype))
 
-        def fuse(prefix: str, inputs: int, parts: dict[str, int], biased: bool = False) -> Matrix:
-            weights = [read(f"{prefix}{name}.weight", (n, inputs)) for name, n in parts.items()]
-            biases = [read(f"{prefix}{name}.bias", (n,)) for name, n in parts.items() if biased]
-            return kernels.pack(weights, torch.cat(biases) if biased else None, int8)
+        def fuse(prefix: str, inputs: _Axis, parts: dict[str, _Axis], bias: bool = False) -> Matrix:
+            weights = [held(f"{prefix}{name}.weight", n, inputs) for name, n in parts.items()]
+            biases = [held(f"{prefix}{name}.bias", n) for name, n in parts.items() if bias]
+            return kernels.pack(weights, torch.cat(biases) if bias else None, int8)
 
         def layer(prefix: str) -> Layer:
             heads = f"{prefix}self_attn.q_norm", f"{prefix}self_attn.k_norm"
@@ -55,21 +79,21 @@ class Transformer:
                 norm(f"{prefix}post_attention_layernorm"),
                 norm(*heads, size=shape.head_size) if shape.head_norms else None,
                 **{
-                    name: fuse(prefix, inputs, parts, name in shape.biased)
-                    for name, (inputs, parts) in _projections(shape).items()
+                    name: fuse(prefix, inputs, parts, name in biased)
+                    for name, (inputs, parts) in _projections(shape, share).items()
                 },
             )
 
         self._layers = [layer(f"model.layers.{index}.") for index in range(shape.layers)]
         self._norm = norm("model.norm")
-        self._embedding = self._head = fuse(
-            "model.", shape.width, {"embed_tokens": shape.vocabulary}
-        )
+        width, tokens = _Axis(shape.width), _Axis(shape.vocabulary, share.of(shape.vocabulary))
+        self._embedding = self._head = fuse("model.", width, {"embed_tokens": tokens})
         if not shape.tied:
-            self._head = fuse("", shape.width, {"lm_head": shape.vocabulary})
+            self._head = fuse("", width, {"lm_head": tokens})
         self._frequencies = shape.frequencies.to(kernels.device)
 
-        self._block_shape = shape.layers, 2, shape.kv_heads, BLOCK_TOKENS, shape.head_size
+        kv_heads = -(-shape.kv_heads // share.ranks)
+        self._block_shape = shape.layers, 2, kv_heads, BLOCK_TOKENS, shape.head_size
         parts = [part for layer in self._layers for part in layer if part is not None]
         parts += [self._norm, self._head] + ([] if shape.tied else [self._embedding])
         self.footprint = Footprint(
@@ -84,8 +108,14 @@ class Transformer:
         blocks = len(memory) // self.footprint.block_bytes
         return self.kernels.adopt(memory.view(self.kernels.dtype).view(blocks, *self._block_shape))
 
-    def forward(self, batch: Batch, cache: Array) -> Tensor:
-        """Write the rows' KV, and return their final hidden states [rows, width]."""
+    def move(self, cache: Array, sources: Tensor, destinations: Tensor) -> None:
+        self.kernels.move(cache, sources, destinations)
+
+    def forward(
+        self, batch: Batch, cache: Array, sampled: Callable[[], list[Tensor]] = list
+    ) -> Tensor:
+        """Write the rows' KV, and return their final hidden states [rows, width]. `sampled` gives
+        the rows of each call to `logits` that will follow, which other ranks must be told."""
         kernels, eps = self.kernels, self.shape.eps
         angles = batch.positions[:, None] * self._frequencies
         rotation = torch.stack([angles.cos(), angles.sin()], 1)
@@ -94,15 +124,23 @@ class Transformer:
         rotation = kernels.adopt(rotation)
         batch = Batch._make([*map(kernels.adopt, batch[:-1]), batch.longest])
 
-        residual, update = kernels.embed(self._embedding, batch.tokens), None
+        residual, update = self._embed(batch.tokens), None
         for index, layer in enumerate(self._layers):
             x = kernels.add_rms_norm(residual, update, layer.attention_norm, eps)
             x = kernels.linear(x, layer.qkv)
             x = kernels.rope_store(x, rotation, layer.head_norms, eps, cache, index, batch)
             update = kernels.linear(kernels.attention(x, cache, index, batch), layer.out)
-            x = kernels.add_rms_norm(residual, update, layer.mlp_norm, eps)
-            update = kernels.linear(kernels.gated(kernels.linear(x, layer.gate_up)), layer.down)
+            x = kernels.add_rms_norm(residual, self._sum(update), layer.mlp_norm, eps)
+            x = kernels.gated(kernels.linear(x, layer.gate_up))
+            update = self._sum(kernels.linear(x, layer.down))
         return kernels.release(kernels.add_rms_norm(residual, update, self._norm, eps))
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.kernels.release(self.kernels.linear(self.kernels.adopt(hidden), self._head))
+
+    def _embed(self, tokens: Array) -> Array:
+        return self.kernels.embed(self._embedding, tokens)
+
+    def _sum(self, part: Array) -> Array:
+        """Over the ranks."""
+        return part

@@ -6,8 +6,9 @@ from torch import Tensor
 from runtime.config import BLOCK_TOKENS, MAX_K
 from runtime.execution.plan import DeviceStep
 from runtime.execution.sequences import Rows, Sequences
-from runtime.kernels.interface import Array, Batch, Distribution, Kernels
+from runtime.kernels.interface import Array, Batch, Distribution
 from runtime.kernels.noise import gumbel
+from runtime.models.transformer import Transformer
 from runtime.proposers.branching import CONFIDENCE_TEMPERATURE, OPTIONS, UNDRAFTED, rank_nodes
 
 
@@ -28,8 +29,8 @@ class Trees:
     """An entry's k nodes lie after its sequence's end: the chain in order, then the leaves. Entries
     that copy, or whose parameters need each row's own history, are trees with no leaves."""
 
-    def __init__(self, sequences: Sequences, kernels: Kernels, cache: Array) -> None:
-        self._sequences, self._kernels, self._cache = sequences, kernels, cache
+    def __init__(self, sequences: Sequences, target: Transformer, cache: Array) -> None:
+        self._sequences, self._target, self._cache = sequences, target, cache
         seats = len(sequences.length)
         self._confidence = sequences.settings.new_zeros(seats, MAX_K, OPTIONS)
         self._options = sequences.tokens.new_zeros(seats, MAX_K, OPTIONS)
@@ -87,5 +88,5 @@ class Trees:
         blocks = plan.target_tables[entries].gather(1, moved // BLOCK_TOKENS)
         slots = blocks * BLOCK_TOKENS + moved % BLOCK_TOKENS
         slots = slots.where(found[:, None] > 0, slots[found.argmax(0, keepdim=True)])
-        self._kernels.move(self._cache, slots[:, 0], slots[:, 1])
+        self._target.move(self._cache, slots[:, 0], slots[:, 1])
         return accepted + found, after.where(nodes == column + 1, picks)

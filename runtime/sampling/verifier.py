@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from runtime.config import MAX_K, EngineConfig
-from runtime.execution.plan import DeviceStep
+from runtime.execution.plan import DeviceStep, Plan
 from runtime.execution.sequences import Rows, Sequences, spread
 from runtime.kernels.interface import Distribution
 from runtime.kernels.noise import fork, uniform
@@ -33,6 +33,16 @@ class _Layout(NamedTuple):
     owners: list[tuple[Work, int]]
 
 
+def _picks(plan: Plan) -> Tensor:
+    return (plan.rows == plan.behind) & (plan.rows > 0)
+
+
+def _sources(plan: Plan, chunk: Chunk, rows: Rows) -> Tensor:
+    """Where each of a chunk's logit rows lies among the step's rows."""
+    first_rows = (plan.rows + plan.k).cumsum(0) - plan.k - 1
+    return (first_rows[chunk.first : chunk.stop][rows.entry] + rows.offset) * rows.live
+
+
 class Verifier:
     def __init__(
         self,
@@ -53,15 +63,11 @@ class Verifier:
 
     def verify(self, step: DeviceStep, hidden: Tensor, reports: dict[int, list[Tensor]]) -> None:
         """Fill `result` and `reports`, and extend the sequences on the device."""
-        plan = step.plan
-        picks = (plan.rows == plan.behind) & (plan.rows > 0)
-        first_rows = (plan.rows + plan.k).cumsum(0) - plan.k - 1
+        plan, picks = step.plan, _picks(step.plan)
         for chunk in step.shape.chunks:
             entries = slice(chunk.first, chunk.stop)
             layout = self._lay_out(step, chunk, picks[entries])
-            rows = layout.rows
-            source = (first_rows[entries][rows.entry] + rows.offset) * rows.live
-            logits = self._target.logits(hidden[source])
+            logits = self._target.logits(hidden[_sources(plan, chunk, layout.rows)])
             target = self._distribution(step, layout, logits)
             accepted, emitted = self._decide(step, chunk, layout, target)
             self._commit(plan.seat[entries], picks[entries], accepted, emitted)
@@ -72,6 +78,14 @@ class Verifier:
                     theirs = Distribution(*(part[owned] for part in target))
                     tokens = emitted[index, : work.k + 1]
                     reports[chunk.first + index] = report(work, logits[owned], theirs, tokens)
+
+    def sampled_rows(self, step: DeviceStep) -> list[Tensor]:
+        """Those that `verify` will take logits of, chunk by chunk."""
+        counts = (step.plan.k + 1) * _picks(step.plan)
+        return [
+            _sources(step.plan, chunk, spread(counts[chunk.first : chunk.stop], chunk.rows))
+            for chunk in step.shape.chunks
+        ]
 
     def _lay_out(self, step: DeviceStep, chunk: Chunk, picks: Tensor) -> _Layout:
         entries = slice(chunk.first, chunk.stop)

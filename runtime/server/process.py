@@ -53,7 +53,11 @@ async def _serve(
         host, port = bound.getsockname()[:2]
         bound.listen()
         _log.info("Serving %s on http://%s:%d", served.engine.config.target, host, port)
-        await uvicorn.Server(settings).serve([bound])
+        server, lost = uvicorn.Server(settings), served.engine.library.lost
+        lost.add_done_callback(lambda _: setattr(server, "should_exit", True))
+        await server.serve([bound])
+        if lost.done():
+            raise lost.result()
 
 
 def serve(path: Path, bound: socket.socket, api_key: str | None, name: str | None = None) -> None:

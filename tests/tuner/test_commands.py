@@ -49,11 +49,7 @@ def status(out):
 
 
 def stamps(out):
-    return {
-        path: path.stat().st_mtime_ns
-        for kind in ("records", "profiles")
-        for path in (out / kind).iterdir()
-    }
+    return {path: path.stat().st_mtime_ns for path in (out / "cache").iterdir()}
 
 
 def test_a_study_ends_with_a_measured_winner_that_serves(study_file, tmp_path, capsys):

@@ -73,7 +73,9 @@ def _time_series(
         typical = [median(phase) for phase in zip(*samples[1:], strict=True)]
         phases = (DRAFT,) if drafting else (DRAFT, SCORE, VERIFY, HOST)
         parts = tuple(((phase,), typical[phase]) for phase in phases)
-        yield Timing(describe(step), config.draft, config.verify_chunk, parts)
+        yield Timing(
+            describe(step), config.draft, config.verify_chunk, parts, config.tensor_parallel
+        )
         if sum(typical) > slow:
             return
 

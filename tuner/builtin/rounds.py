@@ -68,7 +68,8 @@ class Rounds:
                 runs[index] = [testbed.measure(arm.config, window) for window in windows]
             except BudgetError as error:
                 arm.failure = str(error)
-            run.progress.advance()
+            else:
+                run.progress.observe_run(arm.config, runs[index][-1])
         checks = {
             index: _compare(testbed, ledger.arms[index], windows, runs[0], runs[index])
             for index in runs.keys() - kept.keys()

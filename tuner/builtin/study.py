@@ -1,7 +1,9 @@
 """A study on the built-in runtime, which changes config without a restart."""
 
-from typing import TYPE_CHECKING
+from itertools import product
+from typing import TYPE_CHECKING, NamedTuple
 
+from runtime.budget import Footprint
 from runtime.config import MAX_K, is_model
 from runtime.params import SamplingParams
 from tuner.builtin.rounds import Rounds
@@ -10,7 +12,7 @@ from tuner.facts import Facts
 from tuner.ledger import PLANNED_ROUNDS
 from tuner.replay.costs import CostModel, Timing
 from tuner.replay.record import Answer, Guesses, Record
-from tuner.replay.simulator import Simulator
+from tuner.replay.simulator import Machine, Simulator
 from tuner.search import Search
 from tuner.shortlist import Shortlist
 from tuner.space import Choices
@@ -25,6 +27,13 @@ _USUAL_TAIL = 16
 _ROUNDS_BEFORE_CORRECTION = 2
 _FURTHER_TRIALS = 60
 _RANKING_CHANGED = 1.03
+
+
+class Profile(NamedTuple):
+    footprints: dict[str, Footprint]
+    padded: bool
+    overlaps: bool
+    timings: list[Timing]
 
 
 class BuiltinRun(StudyRun["Testbed"]):
@@ -42,10 +51,13 @@ class BuiltinRun(StudyRun["Testbed"]):
         recording = self._recording(setting)
         (answers,) = self.evidence.gather([recording])
         readings = [self._reading(recording, answers, draft) for draft in models]
-        profiles = [self._profiling(setting, draft) for draft in ("none", *models)]
+        ranked = list(product(study.ranks, ("none", *models)))
+        profiles = [self._profiling(setting, *each) for each in ranked]
         values = self.evidence.gather(readings + profiles)
         self._record = Record(prompts, answers, dict(zip(models, values, strict=False)))
-        self._profile = [timing for each in values[len(models) :] for timing in each]
+        self._profiles: list[tuple[int, Profile]] = [
+            (ranks, each) for (ranks, _), each in zip(ranked, values[len(models) :], strict=True)
+        ]
 
     def _recording(self, setting: object) -> Piece:
         prompts, lookup = self.corpus.recorded, self.facts.base.replace(draft="ngram")
@@ -76,7 +88,7 @@ class BuiltinRun(StudyRun["Testbed"]):
             "record", f"Reading them with {draft}", len(answers), key, list[Guesses], guess
         )
 
-    def _profiling(self, setting: object, draft: str) -> Piece:
+    def _profiling(self, setting: object, ranks: int, draft: str) -> Piece:
         # Sampling costs what the dearest request of a batch makes it cost.
         asked = [prompt.params for prompt in self.corpus.recorded]
         params = SamplingParams(
@@ -84,14 +96,24 @@ class BuiltinRun(StudyRun["Testbed"]):
             top_p=0.9 if any(each.filters for each in asked) else 1,
             seed=0,
         )
-        key = setting, params, draft, self.facts.revisions.get(draft)
+
+        def profile(testbed: "Testbed") -> Profile:
+            return Profile(*testbed.traits(ranks), testbed.profile(draft, params))
+
+        key = setting, params, ranks, draft, self.facts.revisions.get(draft)
         task = f"Profiling {self.study.target if draft == 'none' else draft}"
-        return Piece("profile", task, 1, key, list[Timing], lambda bed: bed.profile(draft, params))
+        return Piece("profile", task + f" on {ranks} ranks" * (ranks > 1), 1, key, Profile, profile)
 
     def _simulator(self) -> Simulator:
-        footprints, padded, overlaps = self.workers.call(lambda testbed: testbed.traits())
-        costs = CostModel.fit(self._profile + self.ledger.timings, padded)
-        return Simulator(self._record, costs, footprints, overlaps)
+        def machine(ranks: int) -> Machine:
+            profiles = [profile for count, profile in self._profiles if count == ranks]
+            timings = [timing for profile in profiles for timing in profile.timings]
+            timings += [timing for timing in self.ledger.timings if timing.ranks == ranks]
+            sizes = {name: size for each in profiles for name, size in each.footprints.items()}
+            return Machine(CostModel.fit(timings, profiles[0].padded), sizes, profiles[0].overlaps)
+
+        first, *others = self.study.ranks
+        return Simulator(self._record, *machine(first), sharded={n: machine(n) for n in others})
 
     def _confirm(self, search: Search) -> None:
         ledger, rounds = self.ledger, Rounds(self)

@@ -1,11 +1,14 @@
 """One loaded engine that records, profiles and measures every config of a study."""
 
+import gc
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
+from typing import Self
 
 import torch
+from prometheus_client import Metric
 
 from runtime.budget import Footprint, divide
 from runtime.config import EngineConfig, is_model
@@ -52,7 +55,7 @@ class Testbed:
         self.library = ModelLibrary(base, weights)
         self.tokenizer, self.base = self.library.tokenizer, base
         self._drafts = [name for name in drafts if is_model(name)]
-        self._largest_chunk = largest_chunk
+        self._largest_chunk, self._weights = largest_chunk, weights
         for name in self._drafts:
             self.library.check_draft(name)
         self.hardware = describe_hardware(self.library.device)
@@ -64,19 +67,34 @@ class Testbed:
         for name in self.revisions:
             self.library.fetch(name)
 
-    def load(self) -> None:
+    def load(self) -> Self:
         """Also settles `base`'s memory."""
-        library = self.library
+        library, deployment = self.library, self.library.deployment
         self.footprints: dict[str, Footprint] = {
             name: library.load(name).footprint for name in (self.base.target, *self._drafts)
         }
-        largest = self.base.replace(prefill_chunk=self._largest_chunk)
+        largest = self.base.replace(
+            prefill_chunk=self._largest_chunk, tensor_parallel=deployment.tensor_parallel
+        )
         default = default_memory(largest, library.target, None)
         self.base = self.base.replace(memory=self.base.memory or default)
         # Recording and profiling answer for every config, so a tight budget does not bind them.
         self._roomy = largest.replace(memory=max(self.base.memory or 0, default), draft="none")
         self.engine = Engine(self._roomy, library)
         self.padded, self.overlaps = self.engine.stream.padded, self.engine.stream.overlaps
+        return self
+
+    def close(self) -> None:
+        self.library.close()
+
+    def shard(self, ranks: int) -> None:
+        """The one change of config that needs the target loaded again."""
+        if ranks != self.library.deployment.tensor_parallel:
+            self.close()
+            del self.engine
+            self.library = ModelLibrary(self.base.replace(tensor_parallel=ranks), self._weights)
+            gc.collect()  # an engine's parts refer to each other, and the device needs the room
+            self.load()
 
     def context(self, verify_chunk: int) -> int:
         """The longest request that some config without speculation can serve."""
@@ -84,13 +102,16 @@ class Testbed:
         return divide(plain, self.footprints[self.base.target], None).context
 
     def meet(self, study: Study, sample: Sample) -> tuple[Facts, Corpus]:
+        for ranks in study.ranks:
+            self.library.check_ranks(ranks)
         context = self.context(min(study.search.verify_chunk))
         versions = {name: version(name) for name in ("torch", "transformers")}
         facts = Facts(self.base, self.hardware, self.revisions, versions)
         return facts, build_corpus(sample, study.workload, self.tokenizer, context, study.seed)
 
-    def traits(self) -> tuple[dict[str, Footprint], bool, bool]:
+    def traits(self, ranks: int) -> tuple[dict[str, Footprint], bool, bool]:
         """What replay needs: the models' sizes, and whether steps are padded and overlap."""
+        self.shard(ranks)
         return self.footprints, self.padded, self.overlaps
 
     def answer(self, prompts: list[Prompt], tail: int) -> list[Answer]:
@@ -112,6 +133,7 @@ class Testbed:
 
     def measure(self, config: EngineConfig, window: Window) -> Run:
         """From empty caches. Raises BudgetError if the device has no room for `config`."""
+        self.shard(config.tensor_parallel)
         engine = self.engine
         if config != engine.config:
             engine.reconfigure(config)
@@ -130,6 +152,10 @@ class Testbed:
         if plain != speculated:
             self.engine.reconfigure(self._roomy)
         return equality.compare(self.engine, job.tokens, job.params, plain, speculated)
+
+    def collect(self) -> Iterable[Metric]:
+        """The metrics of whichever engine is loaded."""
+        return self.engine.metrics.registry.collect() if hasattr(self, "engine") else ()
 
     def take_timings(self) -> list[Timing]:
         timings, self.timings = self.timings, []
@@ -165,9 +191,8 @@ class Testbed:
             if last and not self.overlaps and last[1] is step[0].request:
                 parts.append(((HOST,), max(now - last[0] - sum(outcome.seconds), 0)))
             last = now, step[0].request
-            self.timings.append(
-                Timing(describe(step), config.draft, config.verify_chunk, tuple(parts))
-            )
+            kind = config.draft, config.verify_chunk
+            self.timings.append(Timing(describe(step), *kind, tuple(parts), config.tensor_parallel))
             self.on_step(config, step, outcome)
 
         scheduler.on_step.append(observe)

@@ -1,5 +1,6 @@
 """Times an engine's steps from outside, by when its chunks arrive."""
 
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count, cycle, islice
@@ -17,7 +18,7 @@ from tuner.workload.traffic import Job, Window
 
 _SLOW_SECONDS = 2.0  # a series of growing steps ends after one this slow
 _TINY, _SHORT = 8, 128  # tokens of a prompt
-_LEAST_STEPS, _PLAIN_STEPS = 4, 14
+_LEAST_STEPS, _PLAIN_STEPS, _STEADY_STEPS = 4, 14, 80
 
 
 @dataclass
@@ -32,7 +33,7 @@ def step_seconds(replies: list[Reply]) -> float | None:
     if not all(reply.served for reply in replies):
         return None
     start, end = max(r.times[0] for r in replies), min(r.times[-1] for r in replies)
-    spans = ([time for time in reply.times if start <= time <= end] for reply in replies)
+    spans = ([at for at in reply.times if start <= at <= end] for reply in replies)
     gaps = np.concatenate([np.diff(times) for times in spans])
     if not gaps.any():
         return None
@@ -52,24 +53,32 @@ class Calibrator:
         self._send, self._config, self._report = send, config, report
         self._prompts, self._drafts_ahead = prompts, drafts_ahead
         self._text = [token for prompt in prompts for token in prompt.tokens[prompt.head :]] or [0]
-        self._offsets = count(0, 7)
+        self._offsets, self._turns = count(0, 7), cycle(prompts)
 
     def run(self, batch: int, rows: int, request_seconds: float | None) -> Calibration:
         """For loads of up to `batch` requests, and steps of up to `rows` rows. Without a draft
         it finds `request_seconds`, and with one it needs that."""
         timings = list(self._decodes(batch, rows))
         if request_seconds is None:
-            alone = sum(seconds for timing in timings[:1] for _, seconds in timing.seconds)
-            request_seconds = max(self._first_token(1) - alone, 0)
-        longest = min(max(len(prompt.tokens) for prompt in self._prompts) * batch, self._room(1))
-        for size in (size for size in KNOTS if _TINY <= size <= self._report.chunk):
-            size = min(size, self._room(1))
-            seconds = self._first_token(size)
-            load = StepLoad(1, size, 0, (0,), (), size, size * (size - size // 2), 0, 0)
-            timings.append(self._timing(load, max(seconds - request_seconds, seconds / 2)))
-            if seconds > _SLOW_SECONDS or size >= longest:
-                break
+            quickest = min((timing.seconds[0][1] for timing in timings), default=0)
+            request_seconds = max(min(self._first_tokens(1)) - quickest, 0)
+        timings += self._prefills(batch, request_seconds)
+        # A machine's speed drifts, so the steps that count most are timed again, and for longer.
+        busiest = max((t.load.entries for t in timings if t.load.entries <= batch), default=1)
+        timings += self._decodes(busiest, 1)
+        end = time.monotonic() + _STEADY_STEPS * timings[0].seconds[0][1]
+        while time.monotonic() < end and (timing := self._decode(busiest, _SHORT)):
+            timings.append(timing)
         return Calibration(timings, request_seconds)
+
+    def _prefills(self, batch: int, request_seconds: float) -> Iterator[Timing]:
+        longest = min(max(len(prompt.tokens) for prompt in self._prompts) * batch, self._room(1))
+        for size in (min(n, self._room(1)) for n in KNOTS if _TINY <= n <= self._report.chunk):
+            seconds = median(self._first_tokens(size))
+            load = StepLoad(1, size, 0, (0,), (), size, size * (size - size // 2), 0, 0)
+            yield self._timing(load, max(seconds - request_seconds, seconds / 2))
+            if seconds > _SLOW_SECONDS or size >= longest:
+                return
 
     def _decodes(self, batch: int, rows: int) -> Iterator[Timing]:
         k, last = self._config.max_k, 1
@@ -88,22 +97,22 @@ class Calibrator:
         k = self._config.max_k
         tokens = min(max(_PLAIN_STEPS, _LEAST_STEPS * (k + 1)), self._report.context // 2)
         length = min(length, self._room(tokens))
-        chosen = islice(cycle(self._prompts), batch)
+        chosen = islice(self._turns, batch)
         jobs = [self._job(prompt, prompt.tokens[-length:], tokens) for prompt in chosen]
         if seconds := step_seconds(self._send(Window(jobs, batch, []))):
             context = round(mean(len(job.tokens) for job in jobs) + tokens / 2)
             return self._timing(steady_load(batch, k, context), seconds)
         return None
 
-    def _first_token(self, length: int) -> float:
+    def _first_tokens(self, length: int) -> list[float]:
         """Of prompts that start unlike any other, so that no cache helps."""
         waits: list[float] = []
-        while len(waits) < 5 and sum(waits) < _SLOW_SECONDS / 2:
+        while len(waits) < 5 and sum(waits) < _SLOW_SECONDS * 2:
             start = next(self._offsets) % len(self._text)
             tokens = list(islice(cycle(self._text), start, start + length))
             (reply,) = self._send(Window([self._job(self._prompts[0], tokens, 1)], 1, []))
             waits.append(reply.times[0] - reply.arrived)
-        return median(waits)
+        return waits
 
     def _room(self, answer: int) -> int:
         return max(self._report.context - answer - self._config.max_k - 1, 1)

@@ -105,6 +105,7 @@ def narrowed(study: Study, base: BaseFile, report: Report) -> tuple[Study, list[
     ours_alone = ("verify_chunk", "draft_kv_share", "verification", "tree_depth", "copy_from")
     left_out += [f"`{key}`" for key in ours_alone if getattr(search, key) != getattr(usual, key)]
     left_out += ["`memory`"] * bool(study.memory)
+    left_out += ["`search.tensor_parallel` (search its own flag)"] * bool(search.tensor_parallel)
     ks = tuple(k for k in ks if not lacks("ngram", k)) or _USUAL_KS
     chunks = search.prefill_chunk
     if chunks == usual.prefill_chunk:  # a smaller step could not hold all of its requests

@@ -73,6 +73,7 @@ class Timing(NamedTuple):
     verify_chunk: int
     # Each item is some phases and the time that they took together.
     seconds: tuple[tuple[tuple[int, ...], float], ...]
+    ranks: int = 1
 
 
 def _passes(

@@ -1,9 +1,10 @@
 """The engine's own scheduler on a virtual clock, with the record standing in for the models."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import cycle, islice
+from typing import NamedTuple
 
 from runtime.budget import Capacity, Footprint, divide
 from runtime.config import MAX_K, EngineConfig, is_model
@@ -86,6 +87,12 @@ class _Device:
         return wait
 
 
+class Machine(NamedTuple):
+    costs: CostModel
+    footprints: dict[str, Footprint]
+    overlap: bool
+
+
 @dataclass
 class Simulator:
     """Everything that replay needs. It is plain data, so a study folder can hold it."""
@@ -95,6 +102,8 @@ class Simulator:
     footprints: dict[str, Footprint]
     overlap: bool
     policy: Policy | None = None  # an outside engine's
+    # By `tensor_parallel`, where that differs from the base config's.
+    sharded: dict[int, Machine] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._script = cache(self._write_script)
@@ -103,12 +112,18 @@ class Simulator:
         self.tree_runs = cache(self.record.tree_runs)
         self.timer = cache(self.costs.timer)
         self._pass_costs = cache(self.costs.pass_costs)
+        self._sharded = {n: Simulator(self.record, *each) for n, each in self.sharded.items()}
+
+    def of(self, config: EngineConfig) -> "Simulator":
+        """With the costs and sizes that hold on its number of ranks."""
+        return self._sharded.get(config.tensor_parallel, self)
 
     def capacity(self, config: EngineConfig) -> Capacity:
         if self.policy:
             return self.policy.capacity(config)
-        draft = self.footprints[config.draft] if is_model(config.draft) else None
-        return divide(config, self.footprints[config.target], draft)
+        sizes = self.of(config).footprints
+        draft = sizes[config.draft] if is_model(config.draft) else None
+        return divide(config, sizes[config.target], draft)
 
     def run(
         self,
@@ -117,6 +132,8 @@ class Simulator:
         observe: Callable[[list[Work], Outcome], None] | None = None,
     ) -> Run:
         """Raises BudgetError if `config` does not fit its memory."""
+        if (other := self.of(config)) is not self:
+            return other.run(config, window, observe)
         device, capacity = _Device(self, config), self.capacity(config)
         costs = self._pass_costs(config.draft)
         policy = self.policy

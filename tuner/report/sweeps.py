@@ -53,7 +53,7 @@ def speedup_map(table: dict[int, dict[int, float]], draft: str) -> go.Figure:
 
 
 def memory_split(predictor: Predictor, config: EngineConfig) -> go.Figure:
-    simulator, rows = predictor.simulator, {}
+    simulator, rows = predictor.simulator.of(config), {}
     for share in predictor.study.search.draft_kv_share:
         with suppress(BudgetError):
             changed = config.replace(draft_kv_share=share)

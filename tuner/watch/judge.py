@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from runtime.config import EngineConfig, is_model
+from runtime.config import MAX_K, EngineConfig, is_model
 from runtime.errors import UserError
 from tuner.insights import walk
 from tuner.replay.costs import steady_load
@@ -17,7 +17,7 @@ from tuner.watch.signals import Recommendation, Signals
 _ENOUGH_TOKENS = 200
 _DRIFT_ERRORS = 3  # standard errors, and also
 _DRIFT_SHARE = 0.1  # this share of the acceptance length
-_LOAD_FACTOR = 2
+LOAD_FACTOR = 2
 _WORTH_CHANGING = 1.03
 
 
@@ -40,42 +40,56 @@ class Judge:
         result, predictor = findings.result, findings.predictor
         if not result or not predictor:
             raise UserError(f"{findings.folder.path} has no finished study to compare with.")
-        self._predictor, self._config = predictor, EngineConfig.parse(result.best)
+        self._predictor, self.config = predictor, EngineConfig.parse(result.best)
         figures = result.winner.measured_figures.values() if result.winner else ()
-        self._batches = [each["batch"] for each in figures]
-        record = predictor.simulator.record
+        self.batches = [each["batch"] for each in figures]
+        self.limits, record = predictor.study.limits, predictor.simulator.record
         self._answer_tokens = float(np.mean([answer.length for answer in record.answers]))
         self._context = round(
             np.mean([len(p.tokens) for p in record.prompts]) + self._answer_tokens / 2
         )
-        walks = (walk(predictor, self._config, index) for index in range(len(record.prompts)))
+        walks = (walk(predictor, self.config, index) for index in range(len(record.prompts)))
         drafting = [[step for step in steps if step[0]] for steps in walks]
         # For each recorded answer that drafts at all: its steps, draft tokens and accepted tokens.
         self._recorded = np.array([(len(s), *np.sum(s, axis=0)) for s in drafting if s])
 
+    @property
+    def tuned_chance(self) -> float:
+        if not len(self._recorded):
+            return 0
+        steps, drafted, accepted = self._recorded.sum(0)
+        return chance_of(1 + accepted / steps, drafted / steps)
+
+    @property
+    def break_even(self) -> float | None:
+        """The tokens that a step must yield to pay for its draft, at the lightest tuned load."""
+        batch = max(round(min(self.batches, default=1)), 1)
+        if not ((k := self.config.k_at(batch)) and self._plain_chain):
+            return None
+        return self._step_seconds(batch, k) / self._step_seconds(batch, 0)
+
     def judge(self, reading: Reading, signals: Signals) -> None:
         """Fill in the SLO, the alerts and the recommendation."""
-        signals.slo = {x.name: slo_state(reading, x) for x in self._predictor.study.limits}
+        signals.slo = {x.name: slo_state(reading, x) for x in self.limits}
         alerts = signals.alerts
         if missed := [name for name, state in signals.slo.items() if state == "missed"]:
             alerts["slo"] = f"The SLO is missed: {', '.join(missed)}."
         if signals.generation_tokens < _ENOUGH_TOKENS:
             return
-        batch = max(round(signals.batch or min(self._batches, default=1)), 1)
-        low, high = min(self._batches, default=batch), max(self._batches, default=batch)
-        if signals.batch and not low / _LOAD_FACTOR <= signals.batch <= high * _LOAD_FACTOR:
+        batch = max(round(signals.batch or min(self.batches, default=1)), 1)
+        low, high = min(self.batches, default=batch), max(self.batches, default=batch)
+        if signals.batch and not low / LOAD_FACTOR <= signals.batch <= high * LOAD_FACTOR:
             alerts["load"] = (
                 f"Batches of {signals.batch:.1f} are far from those tuned for; tune again."
             )
         if signals.acceptance_length and signals.mean_k and len(self._recorded):
             self._judge_acceptance(signals, signals.acceptance_length, signals.mean_k, batch)
-        elif not signals.speculating and self._config.k_at(batch) and self._config.k != "auto":
+        elif not signals.speculating and self.config.k_at(batch) and self.config.k != "auto":
             alerts["off"] = "Speculation is silently off: it was tuned on, and nothing is drafted."
 
     def _judge_acceptance(self, signals: Signals, length: float, k: float, batch: int) -> None:
-        steps, drafted, accepted = self._recorded.T
-        tuned = chance_of(1 + accepted.sum() / steps.sum(), drafted.sum() / steps.sum())
-        expected = signals.expected_acceptance_length = tokens_per_step(tuned, k)
+        steps, _, accepted = self._recorded.T
+        expected = signals.expected_acceptance_length = tokens_per_step(self.tuned_chance, k)
         # Answers differ far more than steps do, so both samples are as large as their answers.
         answers = signals.generation_tokens / self._answer_tokens
         spread = np.std(np.log1p(accepted / steps)) * np.sqrt(1 / len(steps) + 1 / answers)
@@ -83,23 +97,26 @@ class Judge:
             signals.alerts["drift"] = (
                 f"Acceptance drifted from {expected:.2f} to {length:.2f} tokens a step; tune again."
             )
-        config = self._config
-        if (
-            is_model(config.draft)
-            and config.k != "auto"
-            and not (config.tree_depth or config.copy_from)
-        ):
-            self._recommend(signals, chance_of(length, k), round(k), batch)
+        if self._plain_chain:
+            self._recommend(signals, chance_of(length, k), min(round(k), MAX_K), batch)
+
+    @property
+    def _plain_chain(self) -> bool:
+        config = self.config
+        levers = config.k == "auto" or config.tree_depth or config.copy_from
+        return is_model(config.draft) and not levers
+
+    def _step_seconds(self, batch: int, k: int) -> float:
+        simulator = self._predictor.simulator.of(self.config)
+        config = self.config.replace(k=k, draft=self.config.draft if k else "none")
+        load = steady_load(batch, k, self._context)
+        if simulator.policy:
+            load = in_lock_step(load, config, simulator.policy.drafts_ahead)
+        return sum(simulator.timer(config.draft, config.verify_chunk)(load))
 
     def _recommend(self, signals: Signals, chance: float, current: int, batch: int) -> None:
-        timer = self._predictor.simulator.timer(self._config.draft, self._config.verify_chunk)
-
         def speed(k: int) -> float:
-            load = steady_load(batch, k, self._context)
-            if policy := self._predictor.simulator.policy:
-                config = self._config.replace(k=k, draft=self._config.draft if k else "none")
-                load = in_lock_step(load, config, policy.drafts_ahead)
-            return tokens_per_step(chance, k) / sum(timer(load))
+            return tokens_per_step(chance, k) / self._step_seconds(batch, k)
 
         best = max(range(max(current, 8) + 1), key=speed)
         if (gain := speed(best) / speed(current)) > _WORTH_CHANGING:

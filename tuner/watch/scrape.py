@@ -17,14 +17,14 @@ HISTOGRAMS = ("ttft", "tpot", "e2e")
 _GAUGES = ("running", "waiting", "kv_usage", "rows_per_draft")
 _TIMEOUT_SECONDS = 10
 
-_DIALECTS: dict[str, tuple[tuple[str, ...], dict[str, str]]] = {
+DIALECTS: dict[str, tuple[tuple[str, ...], dict[str, str]]] = {
     "builtin": (("specdec_",), VLLM_SERIES)
 }
-_DIALECTS |= {name: (engine.prefixes, engine.series) for name, engine in ENGINES.items()}
+DIALECTS |= {name: (engine.prefixes, engine.series) for name, engine in ENGINES.items()}
 # From a sample's name to its engine and our name for it.
 _KNOWN = {
     prefix + series + suffix: (engine, ours + suffix)
-    for engine, (prefixes, names) in _DIALECTS.items()
+    for engine, (prefixes, names) in DIALECTS.items()
     for prefix in prefixes
     for ours, series in names.items()
     for suffix in (("_bucket", "_sum", "_count") if ours in HISTOGRAMS else ("",))

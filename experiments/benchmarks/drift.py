@@ -1,0 +1,51 @@
+"""Serves a study that was tuned on code, sends it other code and then creative writing, and
+prints what `tuner watch` makes of it.
+
+python -m experiments.benchmarks.drift STUDY_DIR --code HUMANEVAL --writing MT_BENCH
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from experiments.benchmarks.servers import our_command, serving, stream_chats
+from tuner.commands.watch import keep_looking
+from tuner.report.findings import Findings
+from tuner.watch.judge import Judge
+from tuner.watch.scrape import Source
+from tuner.workload.prompts import sample_prompts
+
+WINDOW_SECONDS, PROMPTS = 60, 20
+
+
+def texts(path: Path, categories: tuple[str, ...] = ()) -> list[str]:
+    """From the sample's end, which the study did not record."""
+    items = reversed(sample_prompts(path, 0).items)
+    return [item.content for item in items if not categories or item.category in categories]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--code", type=Path, required=True)
+    parser.add_argument("--writing", type=Path, required=True)
+    options = parser.parse_args()
+    findings = Findings.of(options.folder)
+    traffic = {
+        "code": texts(options.code),
+        "writing": texts(options.writing, ("writing", "roleplay")),
+    }
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        serving(our_command(findings.folder.tuned), Path(scratch, "log")) as server,
+    ):
+        looks = keep_looking([Source(server.url, False, None)], Judge(findings), 0, WINDOW_SECONDS)
+        next(looks)
+        for kind, prompts in traffic.items():
+            for count, prompt in enumerate(prompts[:PROMPTS], 1):
+                stream_chats(server.url, [prompt], 1, max_tokens=64)
+                print(f"{kind} {count}: {next(looks).conclusion}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+"""A rank other than the driver, as a program. It does what it is sent, and ends with the driver."""
+
+import os
+import sys
+import threading
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from runtime.errors import UserError
+from runtime.kernels import choose_kernels
+from runtime.kernels.interface import Kernels
+from runtime.models.architecture import Architecture, Share
+from runtime.models.checkpoint import Checkpoint
+from runtime.models.weights import Reader, WeightSource
+from runtime.parallel.shard import Shard
+from runtime.parallel.step_input import StepInput
+
+
+class Orders(NamedTuple):
+    checkpoint: Checkpoint
+    weights: WeightSource
+    device: torch.device
+    dtype: torch.dtype
+    fast: bool
+    threads: int
+    rendezvous: str = ""
+
+    def parts(self, share: Share) -> tuple[Architecture, Kernels, Reader, Share]:
+        """What that rank's Shard is made from."""
+        shape, device = Architecture.of(self.checkpoint), self.device
+        if device.type == "cuda":
+            torch.cuda.set_device(device := torch.device("cuda", share.rank))
+        torch.set_num_threads(self.threads)  # which the CPU's kernels keep
+        kernels = choose_kernels(device, self.dtype, shape.head_size, self.fast)
+        return shape, kernels, self.weights(self.checkpoint, device), share
+
+
+def _follow(driver: Connection) -> None:
+    orders, share = driver.recv()
+    try:
+        shard = Shard(*orders.parts(share))
+    except (UserError, torch.OutOfMemoryError) as error:
+        return driver.send(str(error))
+    driver.send(None)
+    driver.recv()  # every rank has loaded
+    shard.join(orders.rendezvous)
+    arenas: dict[int, Tensor] = {}
+    while True:
+        _step(shard, arenas, StepInput.rebuild(driver.recv(), shard.kernels.device))
+
+
+@torch.inference_mode()
+def _step(shard: Shard, arenas: dict[int, Tensor], step: StepInput) -> None:
+    for number in arenas.keys() - set(step.arenas):
+        del arenas[number]
+    number, arena_bytes, size = step.pool
+    if number not in arenas:
+        arenas[number] = torch.empty(arena_bytes, dtype=torch.uint8, device=shard.kernels.device)
+    cache = shard.view_cache(arenas[number][:size])
+    if step.moves.numel():
+        shard.move(cache, *step.moves)
+    hidden = shard.forward(step.batch, cache)
+    for rows in step.sampled:
+        shard.logits(hidden[rows])
+
+
+def _end_with_driver() -> None:
+    """It holds our standard input. This works even while a collective is waiting."""
+    os.read(0, 1)
+    os._exit(0)
+
+
+def main() -> None:
+    threading.Thread(target=_end_with_driver, daemon=True).start()
+    try:
+        _follow(Connection(int(sys.argv[1])))
+    except (EOFError, ConnectionError):
+        os._exit(0)

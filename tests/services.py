@@ -1,0 +1,99 @@
+"""Real servers for tests, on loopback: PostgreSQL, a Ray cluster and Prometheus."""
+
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import psutil
+import psycopg
+import pytest
+
+from experiments.benchmarks.servers import wait_until_up
+from runtime.ports import free_port
+from tests.helpers import eventually
+from tuner.cluster.session import keep_to_itself
+from tuner.processes import child_process
+from tuner.store import yaml_text
+
+QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+
+
+def program(name):
+    debian = sorted(Path("/usr/lib/postgresql").glob(f"*/bin/{name}"))
+    if found := shutil.which(name) or (debian and str(debian[-1])):
+        return found
+    if os.environ.get("CI"):
+        raise FileNotFoundError(name)
+    return pytest.skip(f"needs {name}")
+
+
+@contextmanager
+def postgres(password):
+    """Yields its port. It refuses to run as root, so there it runs as its own user."""
+    as_user = ["setpriv", "--reuid=postgres", "--regid=postgres", "--clear-groups"]
+    as_user, port = as_user if os.geteuid() == 0 else [], free_port()
+    with TemporaryDirectory() as folder:
+        Path(folder, "password").write_text(password)
+        Path(folder).chmod(0o777 if as_user else 0o700)
+        data = ["-D", f"{folder}/data"]
+        settings = ["-U", "tuner", "-A", "scram-sha-256", "--pwfile", f"{folder}/password", "-N"]
+        subprocess.run(
+            [*as_user, program("initdb"), *data, *settings], check=True, cwd=folder, **QUIET
+        )
+        address = ["-h", "127.0.0.1", "-p", str(port), "-k", "", "-F"]
+
+        def ready():
+            with suppress(psycopg.OperationalError):
+                login = {"user": "tuner", "password": password, "dbname": "postgres"}
+                return psycopg.connect(host="127.0.0.1", port=port, **login).close() or True
+
+        with child_process([*as_user, program("postgres"), *data, *address], cwd=folder, **QUIET):
+            eventually(ready)
+            yield port
+
+
+@contextmanager
+def ray_cluster(nodes):
+    """Nodes of one core each. Yields the address, the environment to join with, and the nodes."""
+    port, processes = free_port(), []
+    with TemporaryDirectory() as home, ExitStack() as stack:
+        env = keep_to_itself(Path(home)) | {"RAY_TMPDIR": home}
+        head = ["--head", f"--port={port}", "--include-dashboard=false"]
+        for index in range(nodes):
+            role = [f"--address=127.0.0.1:{port}"] if index else head
+            start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *role]
+            start += ["--num-cpus=1", "--num-gpus=0", "--node-ip-address=127.0.0.1"]
+            start += [
+                "--object-store-memory=100000000",
+                "--min-worker-port=0",
+                "--max-worker-port=0",
+            ]
+            log = Path(home, f"node {index}")
+            options = {"stdout": stack.enter_context(log.open("w")), "stderr": subprocess.STDOUT}
+            unbuffered = os.environ | env | {"PYTHONUNBUFFERED": "1"}
+            node = stack.enter_context(child_process(start, env=unbuffered, cwd=home, **options))
+            eventually(lambda: node.poll() is not None or "runtime started" in log.read_text())  # noqa: B023
+            assert node.poll() is None, log.read_text()
+            processes.append(psutil.Process(node.pid))
+        yield f"127.0.0.1:{port}", env, processes
+
+
+@contextmanager
+def prometheus(target, rules, folder):
+    """Yields its URL."""
+    config = {
+        "global": {"scrape_interval": "250ms", "evaluation_interval": "250ms"},
+        "rule_files": [str(rules)],
+        "scrape_configs": [{"job_name": "llm", "static_configs": [{"targets": [target]}]}],
+    }
+    (folder / "prometheus.yml").write_text(yaml_text(config))
+    address = f"127.0.0.1:{free_port()}"
+    command = [program("prometheus"), f"--web.listen-address={address}"]
+    command += ["--config.file=prometheus.yml", "--storage.tsdb.path=data"]
+    with child_process(command, cwd=folder, **QUIET) as process:
+        wait_until_up(f"http://{address}/-/ready", process)
+        yield f"http://{address}"

@@ -1,0 +1,146 @@
+"""A study on a real two-node Ray cluster, with its trials in a real PostgreSQL."""
+
+import os
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from runtime import UserError
+from tests.helpers import eventually
+from tests.services import postgres, ray_cluster
+from tuner import progress
+from tuner.cluster.session import worker_shape
+from tuner.commands.run import RunOptions, run_study
+from tuner.hardware import core_count
+from tuner.ledger import Ledger
+from tuner.placement import Cluster
+from tuner.report.findings import Findings
+from tuner.report.html import write_report
+from tuner.store import StudyFolder, yaml_text
+
+PASSWORD = "tr0ub4dor"
+
+
+@pytest.fixture(scope="module")
+def storage():
+    with postgres(PASSWORD) as port:
+        yield f"postgresql://tuner:{PASSWORD}@127.0.0.1:{port}/postgres"
+
+
+def write_study(folder, toys, **changes):
+    study = {
+        "target": toys.target,
+        "memory": "16MiB",
+        "budget": "20m",
+        "workload": {"max_tokens": 16, "record": 4, "requests": 4, "concurrency": 2},
+        "search": {"draft": toys.draft, "k": 2, "trials": 12, "finalists": 1, "rounds": 3},
+    }
+    (folder / "study.yaml").write_text(yaml_text(study | changes))
+    return folder / "study.yaml"
+
+
+def ledger_of(out):
+    folder = StudyFolder(out)
+    status = folder.read(progress.FILE, progress.Status)
+    return (status and folder.read(f"studies/{status.study}/measurements.json", Ledger)) or Ledger()
+
+
+def actors(node):
+    found = []
+    for process in node.children(recursive=True):
+        with suppress(psutil.Error):
+            found += [process] * "".join(process.cmdline()).startswith("ray::Actor")
+    return found
+
+
+@pytest.mark.skipif(core_count() < 2, reason="needs a core for each node")
+def test_losing_a_worker_and_then_the_driver_loses_no_round(toys, storage, tuner, tmp_path):
+    # A percentile that so few requests cannot prove keeps it measuring for all of its rounds.
+    search = {"draft": toys.draft, "k": 2, "trials": 12, "finalists": 1, "rounds": 60}
+    path = write_study(tmp_path, toys, storage=storage, search=search, slo={"e2e_p99.9": "1h"})
+    out = tmp_path / "out"
+    with ray_cluster(2) as (address, env, nodes):
+        driver = tuner("run", path, "--out", out, "--ray", address, env=env)
+
+        def once(condition):
+            eventually(lambda: driver.poll() is not None or condition(ledger_of(out)), 300)
+            assert driver.poll() is None, driver.communicate()[0]
+            return ledger_of(out)
+
+        try:
+            early = once(
+                lambda ledger: ledger.reranked and len({r.worker for r in ledger.rounds[2:]}) == 2
+            )
+            (first,), (second,) = map(actors, nodes)
+            assert (
+                sorted(first.cpu_affinity() + second.cpu_affinity())
+                == sorted(os.sched_getaffinity(0))[:2]
+            )
+            second.kill()
+            later = once(lambda ledger: len(ledger.rounds) >= len(early.rounds) + 6)
+        finally:
+            driver.kill()
+        said = driver.communicate()[0]
+        eventually(lambda: not actors(nodes[0]))
+        resumed = tuner("run", path, "--out", out, "--ray", address, env=env)
+        said += resumed.communicate(timeout=600)[0]
+        assert resumed.returncode == 0, said
+
+    final = ledger_of(out)
+    assert sorted(each.number for each in final.rounds) == list(range(60))
+    assert {len(arm.rounds) for arm in final.arms} == {60}
+    for before in (early, later):
+        for old, new in zip(before.arms, final.arms, strict=True):
+            assert new.rounds[: len(old.rounds)] == old.rounds
+    drafted = [arm for arm in final.arms if arm.config.draft != "none"]
+    assert {arm.equality.identical for arm in drafted} == {60 * 4}
+
+    assert not (out / "study.db").exists()
+    assert len(Findings.of(out).trials) >= 12
+    write_report(out, out / "report.html", with_text=True)
+    files = (file.read_bytes() for file in out.rglob("*") if file.is_file())
+    assert PASSWORD.encode() not in said.encode() + b"".join(files)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda url: url.replace(PASSWORD, PASSWORD + "x"), "authentication failed"),
+        (lambda url: url.replace(PASSWORD, f"a@{PASSWORD}"), "written as %40"),
+        (lambda url: url.replace("postgresql://", ""), "must be a URL"),
+        (lambda url: f"{url}x?password={PASSWORD}", "does not exist"),
+    ],
+)
+def test_a_bad_storage_url_is_refused_without_its_password(spoil, cause, storage, toys, tmp_path):
+    with pytest.raises(UserError, match=cause) as refusal:
+        run_study(write_study(tmp_path, toys, storage=spoil(storage)), tmp_path / "o", RunOptions())
+    assert PASSWORD not in str(refusal.value)
+
+
+def test_ray_local_runs_a_study_that_searches_the_ranks(toys, tuner, tmp_path):
+    search = {"draft": "ngram", "k": 2, "tensor_parallel": [1, 2], "trials": 12, "rounds": 3}
+    path = write_study(tmp_path, toys, search=search, device="cpu", cluster={"gpus": 0})
+    driver = tuner("run", path, "--out", tmp_path / "out", "--ray", "local")
+    said = driver.communicate(timeout=600)[0]
+    assert driver.returncode == 0, said
+    findings = Findings.of(tmp_path / "out")
+    assert set(findings.trials["tensor_parallel"]) == {"1", "2"}
+    one, two = (
+        findings.predictor.simulator.capacity(findings.predictor.base.replace(tensor_parallel=n))
+        for n in (1, 2)
+    )
+    assert two.target_blocks // 2 == one.target_blocks
+    assert "tensor_parallel" in [effect.knob for effect in findings.result.knobs]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "wanted", "ranks", "shape"),
+    [
+        ([{"CPU": 8}, {"CPU": 16}, {}], {}, 1, (8, 0, 3)),
+        ([{"CPU": 8}], {"cores": 2, "workers": 3}, 1, (2, 0, 3)),
+        ([{"CPU": 4}, *[{"CPU": 96, "GPU": 8}] * 8], {}, 2, (24, 2, 32)),
+    ],
+)
+def test_workers_divide_the_nodes(nodes, wanted, ranks, shape):
+    assert tuple(dict(worker_shape(nodes, Cluster(**wanted), ranks)).values()) == shape

@@ -1,0 +1,188 @@
+"""Studies on an outside engine: whole ones against a stand-in server, and their parts."""
+
+import sys
+from collections import Counter
+
+import numpy as np
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from ruamel.yaml import YAML
+
+from runtime import UserError
+from tests.conftest import ROOT
+from tests.tuner.worlds import world
+from tuner.commands.export import export_study
+from tuner.commands.run import RunOptions, run_study
+from tuner.outside import equality
+from tuner.outside.acceptance import likely_hits, read_counters
+from tuner.outside.calibration import step_seconds
+from tuner.outside.client import Reply
+from tuner.outside.launch import LaunchError
+from tuner.outside.setup import base_file
+from tuner.outside.testbed import Testbed as Bed
+from tuner.replay.policy import Policy
+from tuner.replay.simulator import Simulator
+from tuner.report.html import write_report
+from tuner.spec import Study
+from tuner.store import StudyFolder, yaml_text
+from tuner.watch.scrape import Reading
+
+COMMAND = [sys.executable, str(ROOT / "tests/tuner/stand_in.py")]
+KEY = "hunter2-hunter2"
+
+
+@pytest.fixture
+def study_file(toys, tmp_path):
+    def write(search=None, **engine):
+        study = {
+            "target": toys.target,
+            "engine": {"name": "vllm", "command": COMMAND, **engine},
+            "workload": {"max_tokens": 24, "record": 6, "requests": 3},
+            "search": {"draft": toys.draft, "k": [1, 2, 4], "prefill_chunk": 256, "rounds": 4}
+            | {"finalists": 1, **(search or {})},
+        }
+        (tmp_path / "study.yaml").write_text(yaml_text(study))
+        return tmp_path / "study.yaml"
+
+    return write
+
+
+def children():
+    return [
+        each
+        for each in psutil.Process().children(recursive=True)
+        if "stand_in" in str(each.cmdline())
+    ]
+
+
+def test_a_study_tunes_the_users_file_and_keeps_its_secret(study_file, toys, tmp_path, capsys):
+    original = (
+        f"# Ours.\nmodel: {toys.target}\napi_key: {KEY}\nstep-seconds: 0.03  # why\nport: 9\n"
+    )
+    (tmp_path / "base.yaml").write_text(original)
+    path, out = study_file(base="base.yaml"), tmp_path / "out"
+    assert run_study(path, out, RunOptions()) == 0
+    result, said = StudyFolder(out).result(), capsys.readouterr().out
+    assert (result.verdict, result.engine, result.launches) == ("speculate", "vllm", 5)
+    assert result.speedup_over_current.low > 1
+    assert [line.partition(":")[0] for line in result.changes] == ["+ speculative-config"]
+    assert result.winner.equality.identical == result.winner.equality.compared == 12
+    assert 1 < result.winner.measured_figures["1 at a time"]["acceptance_length"] < 5
+    assert not children()
+
+    export_study(out, "vllm", tmp_path / "v.yaml", unverified=False)
+    exported = (tmp_path / "v.yaml").read_text()
+    assert original in exported
+    assert YAML().load(exported)["speculative-config"]["model"] == toys.draft
+    assert (tmp_path / "v.yaml").stat().st_mode & 0o077 == 0
+    with pytest.raises(UserError, match=f"tuner run {path} --engine sglang --out {out}-sglang"):
+        export_study(out, "sglang", None, unverified=False)
+    report = write_report(out, tmp_path / "report.html", with_text=True)
+    shown = [report, out / "result.json", out / "progress.json", *out.glob("launches/*.log")]
+    assert KEY not in said + "".join(file.read_text() for file in shown)
+
+    assert run_study(path, out, RunOptions()) == 0
+    assert StudyFolder(out).result().launches == 5
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("crash", "MemoryError: no room for the draft"), ("idle", "it drafted nothing")],
+)
+def test_a_launch_that_fails_is_infeasible_and_keeps_its_log(fault, cause, study_file, tmp_path):
+    out = tmp_path / "out"
+    assert run_study(study_file(flags={"fault": fault}), out, RunOptions()) == 0
+    result, (log,) = StudyFolder(out).result(), out.glob("launches/*draft*.log")
+    assert result.verdict == "no_speculation"
+    assert any(cause in note and str(log) in note for note in result.notes)
+    assert log.read_text()
+
+
+def test_a_searched_flag_is_measured_and_changed_answers_disqualify(study_file, tmp_path):
+    path = study_file({"k": 2}, flags={"fault": "lie", "step-seconds": [0.03, 0]})
+    assert run_study(path, tmp_path / "out", RunOptions()) == 1
+    result = StudyFolder(tmp_path / "out").result()
+    assert (result.best["draft"], result.flags) == ("none", {"step-seconds": 0})
+    assert result.changes == ["- step-seconds: 0.03", "+ step-seconds: 0"]
+
+
+def test_a_hanging_launch_is_ended_at_the_time_limit(study_file, toys):
+    study = Study.load(study_file(flags={"fault": "hang"}, timeout=1))
+    base, testbed = base_file(study), Bed(study.engine)
+    with pytest.raises(LaunchError, match="not ready after 1 s"):
+        testbed.start(base, base.tuned(study.base_config.replace(draft=toys.draft), {}))
+    assert children()
+    testbed.close()
+    assert not children()
+
+
+def test_a_missing_program_or_another_model_is_refused(study_file, tmp_path):
+    with pytest.raises(UserError, match="no program `no-such-engine`"):
+        run_study(study_file(command="no-such-engine"), tmp_path / "out", RunOptions())
+    (tmp_path / "base.yaml").write_text("model: other/model")
+    with pytest.raises(UserError, match="it serves other/model"):
+        run_study(study_file(base="base.yaml"), tmp_path / "out", RunOptions())
+
+
+def accepted_runs(hits, k):
+    runs, position = [], 1
+    while position + k < len(hits):
+        runs.append(int(np.cumprod(hits[position : position + k]).sum()))
+        position += runs[-1] + 1
+    return runs
+
+
+@pytest.mark.parametrize("k", [1, 2, 4, 6])
+def test_counts_at_the_largest_k_predict_a_smaller_one(k):
+    """On text with easy and hard stretches, where no single chance per token would do."""
+    rng = np.random.default_rng(0)
+    hits = rng.random(40_000) < np.repeat(rng.choice([0.5, 0.97], 2000), 20)
+    (likely,) = likely_hits(np.bincount(accepted_runs(hits, 8)), 8, [len(hits)], cut_short=False)
+    true, predicted = (1 + np.mean(accepted_runs(each, k)) for each in (hits, likely))
+    assert predicted == pytest.approx(true, rel=0.03)
+
+
+@given(st.lists(st.tuples(st.integers(1, 6), st.integers(0, 6)), min_size=1))
+def test_counters_keep_every_total_that_the_engine_gave(steps):
+    drafted, accepted = [k for k, _ in steps], [min(step) for step in steps]
+    counts = {("drafts", 0): len(steps), ("draft_tokens", 0): sum(drafted)}
+    counts |= {("accepted_tokens", 0): sum(accepted)}
+    counts |= {("accepted_at", at): sum(n > at for n in accepted) for at in range(6)}
+    counters = read_counters(Reading(Counter(counts)), 6)
+    assert (counters.drafts, counters.draft_tokens) == (len(steps), sum(drafted))
+    assert counters.by_accepted[:7] == np.bincount(accepted, minlength=7).tolist()
+    assert np.all(np.less_equal(counters.accepted_per_position, counters.drafted_per_position))
+
+
+def test_a_step_is_timed_through_bursts_and_a_stall():
+    steps = np.cumsum([0.1] * 4 + [0.3] + [0.1] * 5)
+    times = [step + token * 1e-4 for step in steps for token in range(4)]
+    assert step_seconds([Reply(0, times, tokens=40)]) == pytest.approx(0.1, rel=0.01)
+
+
+def test_differences_are_a_fault_only_beyond_what_two_baselines_show():
+    def pairs(parting_at):
+        return [([0] * 64, [0] * parting_at + [1] * (64 - parting_at))] * 20
+
+    assert equality.compare(pairs(3), pairs(64)).faults == 20
+    assert equality.compare(pairs(3), pairs(4)).faults == 0
+    assert equality.compare(pairs(50), pairs(64)).faults == 0
+
+
+@pytest.mark.parametrize(("ahead", "first", "passes"), [(True, False, 4), (False, True, 1)])
+def test_replay_follows_the_engines_policy(ahead, first, passes):
+    predictor = world(workload={"concurrency": 4})
+    policy = Policy(4096, {"none": 10**5, "d": 10**5}, 16, ahead, first)
+    simulator = Simulator(predictor.simulator.record, predictor.simulator.costs, {}, False, policy)
+    steps, (load,) = [], predictor.study.workload.loads
+    run = simulator.run(
+        predictor.base.replace(draft="d", k=4),
+        predictor.windows(load)[0],
+        lambda step, outcome: steps.append(({w.behind > 1 for w in step}, outcome.seconds[0])),
+    )
+    assert (run.failed, run.counters.catch_up_tokens) == (0, 0)
+    assert any(len(kinds) == 2 for kinds, _ in steps) != first  # prefill beside decoding
+    # The first step reads four prompts: 80 rows, or 41 ms of the draft's. Further passes take 5.
+    assert steps[0][1] == pytest.approx(0.041 + (passes - 1) * 0.005, abs=0.001)
