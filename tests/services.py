@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -56,30 +56,27 @@ def postgres(password):
             yield port
 
 
+_TWO_NODES = """
+import signal
+from ray.cluster_utils import Cluster
+
+cluster = Cluster()
+size = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 10**8, "include_dashboard": False}
+nodes = [cluster.add_node(**size) for _ in range(2)]
+print(cluster.address, *(node.all_processes["raylet"][0].process.pid for node in nodes), flush=True)
+signal.pause()
+"""
+
+
 @contextmanager
-def ray_cluster(nodes):
-    """Nodes of one core each. Yields the address, the environment to join with, and the nodes."""
-    port, processes = free_port(), []
-    with TemporaryDirectory() as home, ExitStack() as stack:
+def ray_cluster():
+    """Two nodes of one core. Yields the address, the environment to join with, and the raylets."""
+    with TemporaryDirectory() as home:
         env = keep_to_itself(Path(home)) | {"RAY_TMPDIR": home}
-        head = ["--head", f"--port={port}", "--include-dashboard=false"]
-        for index in range(nodes):
-            role = [f"--address=127.0.0.1:{port}"] if index else head
-            start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *role]
-            start += ["--num-cpus=1", "--num-gpus=0", "--node-ip-address=127.0.0.1"]
-            start += [
-                "--object-store-memory=100000000",
-                "--min-worker-port=0",
-                "--max-worker-port=0",
-            ]
-            log = Path(home, f"node {index}")
-            options = {"stdout": stack.enter_context(log.open("w")), "stderr": subprocess.STDOUT}
-            unbuffered = os.environ | env | {"PYTHONUNBUFFERED": "1"}
-            node = stack.enter_context(child_process(start, env=unbuffered, cwd=home, **options))
-            eventually(lambda: node.poll() is not None or "runtime started" in log.read_text())  # noqa: B023
-            assert node.poll() is None, log.read_text()
-            processes.append(psutil.Process(node.pid))
-        yield f"127.0.0.1:{port}", env, processes
+        options = {"env": os.environ | env, "cwd": home, "stdout": subprocess.PIPE, "text": True}
+        with child_process([sys.executable, "-c", _TWO_NODES], **options) as process:
+            address, *raylets = process.stdout.readline().split()
+            yield address, env, [psutil.Process(int(pid)) for pid in raylets]
 
 
 @contextmanager

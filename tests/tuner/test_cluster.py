@@ -57,10 +57,10 @@ def actors(node):
 @pytest.mark.skipif(core_count() < 2, reason="needs a core for each node")
 def test_losing_a_worker_and_then_the_driver_loses_no_round(toys, storage, tuner, tmp_path):
     # A percentile that so few requests cannot prove keeps it measuring for all of its rounds.
-    search = {"draft": toys.draft, "k": 2, "trials": 12, "finalists": 1, "rounds": 60}
+    search = {"draft": toys.draft, "k": 2, "trials": 12, "finalists": 1, "rounds": 1000}
     path = write_study(tmp_path, toys, storage=storage, search=search, slo={"e2e_p99.9": "1h"})
     out = tmp_path / "out"
-    with ray_cluster(2) as (address, env, nodes):
+    with ray_cluster() as (address, env, nodes):
         driver = tuner("run", path, "--out", out, "--ray", address, env=env)
 
         def once(condition):
@@ -83,18 +83,20 @@ def test_losing_a_worker_and_then_the_driver_loses_no_round(toys, storage, tuner
             driver.kill()
         said = driver.communicate()[0]
         eventually(lambda: not actors(nodes[0]))
+        rounds = max(each.number for each in ledger_of(out).rounds) + 4
+        path.write_text(path.read_text().replace("rounds: 1000", f"rounds: {rounds}"))
         resumed = tuner("run", path, "--out", out, "--ray", address, env=env)
         said += resumed.communicate(timeout=600)[0]
         assert resumed.returncode == 0, said
 
     final = ledger_of(out)
-    assert sorted(each.number for each in final.rounds) == list(range(60))
-    assert {len(arm.rounds) for arm in final.arms} == {60}
+    assert sorted(each.number for each in final.rounds) == list(range(rounds))
+    assert {len(arm.rounds) for arm in final.arms} == {rounds}
     for before in (early, later):
         for old, new in zip(before.arms, final.arms, strict=True):
             assert new.rounds[: len(old.rounds)] == old.rounds
     drafted = [arm for arm in final.arms if arm.config.draft != "none"]
-    assert {arm.equality.identical for arm in drafted} == {60 * 4}
+    assert {arm.equality.identical for arm in drafted} == {rounds * 4}
 
     assert not (out / "study.db").exists()
     assert len(Findings.of(out).trials) >= 12

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,12 +18,14 @@ _PLACEMENT_SECONDS = 60
 
 
 def keep_to_itself(home: Path) -> dict[str, str]:
-    """The environment for a Ray that serves only on loopback and calls nothing outside. Even with
+    """The environment for a Ray that serves only us, on loopback, and calls nothing outside. Even with
     usage reports off, a head asks the clouds' metadata services where it is, unless it finds a
     launcher's file in its home folder."""
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     return {
         "HOME": str(home),
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     }
