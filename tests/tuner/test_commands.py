@@ -142,7 +142,7 @@ def test_a_budget_that_ends_first_is_unconfirmed_and_each_run_gets_further(study
     out, path = tmp_path / "out", study_file(budget="1ms")
     for done in (1, 2):
         assert run_study(path, out, RunOptions()) == 0
-        assert len(list((out / "records").iterdir())) == done
+        assert len(list(out.glob("cache/record-*"))) == done
     result = StudyFolder(out).result()
     assert (result.verdict, result.best["draft"], result.speedup.value) == (
         "unconfirmed",

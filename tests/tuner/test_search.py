@@ -7,7 +7,7 @@ from tuner.search import Search
 from tuner.shortlist import Shortlist
 from tuner.space import Space
 from tuner.store import StudyFolder
-from tuner.trials import read_trials, storage_url
+from tuner.trials import read_trials
 
 
 def searched(tmp_path, predictor, trials=40, batch=1):
@@ -40,7 +40,7 @@ def test_trials_are_distinct_stored_for_stock_optuna_and_resumed(tmp_path):
     assert (len(before), trials[:25]) == (25, before)
     assert len({str(trial.knobs) for trial in trials}) == 40
     assert read_trials(StudyFolder(tmp_path), "s", after=37) == trials[38:]
-    stock = optuna.load_study(study_name="s", storage=storage_url(StudyFolder(tmp_path)))
+    stock = optuna.load_study(study_name="s", storage=f"sqlite:///{tmp_path}/study.db")
     assert stock.best_value == max(trial.predicted.values["throughput"] for trial in trials)
 
 

@@ -18,9 +18,9 @@ _PLACEMENT_SECONDS = 60
 
 
 def keep_to_itself(home: Path) -> dict[str, str]:
-    """The environment for a Ray that serves only us, on loopback, and calls nothing outside. Even with
-    usage reports off, a head asks the clouds' metadata services where it is, unless it finds a
-    launcher's file in its home folder."""
+    """The environment for a Ray that serves only us, on loopback, and calls nothing outside. Even
+    with usage reports off, a head asks the clouds' metadata services where it is, unless it finds
+    a launcher's file in its home folder."""
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     return {
         "HOME": str(home),
