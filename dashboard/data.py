@@ -73,12 +73,23 @@ class CachedFindings(Findings):
         return _predictor(path, file, stamp(path / file))
 
     @property
+    def measuring(self) -> bool:
+        return bool(self.status and self.status.phase == "confirm" and self.status.running)
+
+    @property
     def version(self) -> tuple:
         """It changes when anything but the progress bar would."""
         folder = self.folder
         files = folder.path / self.predictor_file, folder.path / history.FILE
         rounds = [finalist.rounds for finalist in self.finalists]
-        return self.name, bool(self.result), rounds, len(self.trials), *map(stamp, files)
+        return (
+            self.name,
+            bool(self.result),
+            self.measuring,
+            rounds,
+            len(self.trials),
+            *map(stamp, files),
+        )
 
 
 def load() -> CachedFindings:

@@ -13,7 +13,7 @@ from tuner.report.html import bullets
 
 T = TypeVar("T")
 
-REFRESH_SECONDS = 1
+_REFRESH_SECONDS, _WHILE_MEASURING_SECONDS = 1, 5
 
 
 def conclusion(sentence: str) -> None:
@@ -79,11 +79,11 @@ def entry(label: str, key: str, default: str, hint: str = "") -> str:
 
 
 def follow(shown: CachedFindings, draw: Callable[[CachedFindings], None] = lambda _: None) -> None:
-    """Look at the folder every second, and redraw the whole page only if it has news. Drawing
-    takes processor time from the study that is being measured."""
+    """Keep looking at the folder, and redraw the whole page only if it has news. Both take
+    processor time from a study on this machine, so looks are rare while it measures finalists."""
     version, first = shown.version, True
 
-    @st.fragment(run_every=REFRESH_SECONDS)
+    @st.fragment(run_every=_WHILE_MEASURING_SECONDS if shown.measuring else _REFRESH_SECONDS)
     def poll() -> None:
         nonlocal first
         now = shown if first else load()

@@ -13,6 +13,7 @@ from runtime.units import Size
 FORMAT_VERSION = 1
 BLOCK_TOKENS = 16
 MAX_K = 32
+MAX_CHUNK = 65536
 KNOBS = ("draft", "k", "prefill_chunk", "verify_chunk", "draft_kv_share")
 LEVERS = ("verification", "tree_depth", "copy_from")
 LOOKUPS = ("ngram", "suffix")
@@ -82,7 +83,7 @@ Share = Annotated[float | Literal["even"], BeforeValidator(_parse_share)]
 TreeDepth = Annotated[int, Field(ge=0, le=MAX_K)]
 MatchLength = Annotated[int, Field(ge=0, le=1024)]
 Ranks = Annotated[int, Field(ge=1, le=64)]
-Chunk = Annotated[int, Field(ge=1, le=65536)]
+Chunk = Annotated[int, Field(ge=1, le=MAX_CHUNK)]
 Method = Annotated[Literal["coupled", "ratio", "block", "synthetic"], Lowered]
 FormatVersion = Annotated[Literal[1], BeforeValidator(_check_version)]
 

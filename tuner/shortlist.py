@@ -10,7 +10,7 @@ from tuner.space import Choices, Space
 _WORTH_A_CHANGE = 0.005
 # Another draft is measured ahead of a second k for the leader if it is predicted this close.
 _WITHIN_REACH = 0.9
-_LEAST_DRAFTING = 0.05  # of a load's request-steps
+LEAST_DRAFTING = 0.05  # of a load's request-steps
 
 
 class Shortlist:
@@ -35,7 +35,7 @@ class Shortlist:
         figures = self.score(choices).loads
         return any(
             config.k_at(load.value if load.kind == "concurrency" else 1)
-            and figures.get(str(load), {}).get("drafting_share", 0) > _LEAST_DRAFTING
+            and figures.get(str(load), {}).get("drafting_share", 0) > LEAST_DRAFTING
             for load in loads
         )
 

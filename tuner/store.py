@@ -88,7 +88,8 @@ class StudyFolder:
             lock.release()
 
     def write(self, name: str, kind: Any, value: Any, indent: int | None = None) -> None:
-        replace_file(self.path / name, _adapter(kind).dump_json(value, indent=indent))
+        """What lies in a subfolder may hold prompts or an engine's keys, so it is private."""
+        replace_file(self.path / name, _adapter(kind).dump_json(value, indent=indent), "/" in name)
 
     def read(self, name: str, kind: type[T]) -> T | None:
         """None if it is not there yet."""

@@ -27,7 +27,8 @@ def render() -> None:
         limits = ", ".join(f"{name}: {seconds:g}s" for name, seconds in study.slo.items())
         slo = entry("slo", "slo", limits, "ttft_p95: 2s, tpot_p95: 150ms")
     with second:
-        typed = {knob: entry(knob, knob, str(getattr(start, knob))) for knob in _TYPED}
+        shown = _TYPED[:2] if study.engine.outside else _TYPED
+        typed = {knob: entry(knob, knob, str(getattr(start, knob))) for knob in shown}
     try:
         knobs = {knob: read_typed(text, knob) for knob, text in typed.items()} | {"draft": draft}
         answer = what_if(predictor, knobs, {kind: amount}, read_typed(slo, "the SLO"))

@@ -104,7 +104,7 @@ def disturbance(browser: Browser, url: str, findings: Findings) -> list[float]:
     progress.start("confirm", "Measuring the finalists", 1)
     loaded = predictor.under(concurrency=1, requests=1)
     window, ratios = loaded.windows(loaded.study.workload.loads[0])[0], []
-    for _ in range(5):
+    for _ in range(9):
         page = browser.new_page(viewport=LAPTOP)
         show(page, url)
         page.locator(".main-svg").first.wait_for()

@@ -111,6 +111,8 @@ def test_the_memory_profiling_pass_runs_a_full_chunk(engine_with, monkeypatch):
     engine, rows = engine_with(prefill_chunk=2048), []
     target = engine.library.target
     forward = target.forward
-    monkeypatch.setattr(target, "forward", lambda b, c: rows.append(len(b.slots)) or forward(b, c))
+    monkeypatch.setattr(
+        target, "forward", lambda b, c, _: rows.append(len(b.slots)) or forward(b, c)
+    )
     run_largest_step(engine.config, target)
     assert rows == [2046]

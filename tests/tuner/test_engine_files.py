@@ -61,6 +61,12 @@ def test_vllms_file_keeps_all_but_the_tuned_keys(encoding, end, tmp_path):
     }
 
 
+def test_llamas_lookup_never_matches_more_than_it_copies():
+    base = BaseFile("llama.cpp", "llama-server -m /m.gguf")
+    options = base.options(base.tuned(PLAIN.replace(draft="ngram", k=1), {}))
+    assert (options["spec-ngram-simple-size-n"], options["spec-ngram-simple-size-m"]) == ("1", "1")
+
+
 def test_llamas_script_is_read_as_people_write_it(tmp_path):
     script = (
         "#!/bin/bash\n# It's llama-server --wrong\nset -e\ncd /srv\n"

@@ -15,6 +15,8 @@ from tests.conftest import ROOT
 from tests.tuner.worlds import world
 from tuner.commands.export import export_study
 from tuner.commands.run import RunOptions, run_study
+from tuner.hardware import core_count
+from tuner.ledger import Ledger
 from tuner.outside import equality
 from tuner.outside.acceptance import likely_hits, read_counters
 from tuner.outside.calibration import step_seconds
@@ -105,7 +107,21 @@ def test_a_searched_flag_is_measured_and_changed_answers_disqualify(study_file, 
     assert run_study(path, tmp_path / "out", RunOptions()) == 1
     result = StudyFolder(tmp_path / "out").result()
     assert (result.best["draft"], result.flags) == ("none", {"step-seconds": 0})
+    assert [bool(each.equality.faults) for each in result.finalists] == [False, True] * 2
     assert result.changes == ["- step-seconds: 0.03", "+ step-seconds: 0"]
+
+
+@pytest.mark.skipif(core_count() < 2, reason="needs a core for each worker")
+def test_each_ray_worker_pairs_the_finalist_with_baselines_of_its_own(study_file, tuner, tmp_path):
+    path, folder = study_file({"k": 2}), StudyFolder(tmp_path / "out")
+    path.write_text(path.read_text() + "cluster: {cores: 1, gpus: 0, workers: 2}\n")
+    driver = tuner("run", path, "--out", folder.path, "--ray", "local")
+    said = driver.communicate(timeout=900)[0]
+    assert driver.returncode == 0, said
+    ledger = folder.read(f"studies/{folder.result().study}/measurements.json", Ledger)
+    assert list(Counter(each.worker for each in ledger.rounds).values()) == [2, 2]
+    assert [(len(arm.rounds), len(arm.again)) for arm in ledger.arms] == [(4, 4), (4, 0)]
+    assert ledger.arms[1].equality.identical == 12
 
 
 def test_a_hanging_launch_is_ended_at_the_time_limit(study_file, toys):

@@ -51,6 +51,12 @@ def page_of(prefix="vllm:", labels="", drafts=100, k=5, accepted=240, **others):
     return "".join(f"{prefix}{name}{labels} {value}\n" for name, value in (series | others).items())
 
 
+def test_a_proxy_is_not_asked_for_a_page_on_this_machine(pages, monkeypatch):
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("no_proxy", "")
+    assert once(pages, page_of()).acceptance_length == 3.4
+
+
 def once(pages, page, judge=None):
     pages["/metrics"] = page
     return look_once([Source(pages["url"], False, None)], judge)

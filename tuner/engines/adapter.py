@@ -148,6 +148,7 @@ class Launchable(Adapter):
     # Whether every step ends by drafting its full k, even one that only prefills.
     drafts_ahead = True
     prefill_first = False  # whether decoding waits while any prompt is being read
+    salts = True  # whether a repeated prompt can skip its cache and still share its prefix
     key_variable = ""  # where else it finds its API key
 
     @abstractmethod

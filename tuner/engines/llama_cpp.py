@@ -76,7 +76,7 @@ class LlamaCpp(Launchable):
     )
     kinds, target_keys = tuple(_TYPES), ("model", "hf-repo")
     mixed_vocabularies, drafts_ahead = True, False
-    seats = 8
+    seats, salts = 8, False
 
     def deployment(self, export: Export, seats: int | None) -> Options:
         options = super().deployment(export, seats)
@@ -91,8 +91,8 @@ class LlamaCpp(Launchable):
     def speculation(self, export: Export, before: Options) -> Options:
         kind, model = split_draft(export.config.draft)
         options, k = {"spec-type": _TYPES[kind]}, export.config.max_k
-        if kind == "ngram":
-            return options | {_MATCH: before.get(_MATCH, 2), _COPIED: k}
+        if kind == "ngram":  # it drafts nothing if the match is longer than the copy
+            return options | {_MATCH: min(int(before.get(_MATCH, 2)), k), _COPIED: k}
         source = _source(model, "model-draft", "spec-draft-hf", "DRAFT_GGUF") if model else {}
         return options | {"spec-draft-n-max": k} | source
 

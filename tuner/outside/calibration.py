@@ -18,7 +18,7 @@ from tuner.workload.traffic import Job, Window
 
 _SLOW_SECONDS = 2.0  # a series of growing steps ends after one this slow
 _TINY, _SHORT = 8, 128  # tokens of a prompt
-_LEAST_STEPS, _PLAIN_STEPS, _STEADY_STEPS = 4, 14, 80
+_LEAST_STEPS, _PLAIN_STEPS, _STEADY_STEPS = 4, 14, 120
 
 
 @dataclass
@@ -63,11 +63,13 @@ class Calibrator:
             quickest = min((timing.seconds[0][1] for timing in timings), default=0)
             request_seconds = max(min(self._first_tokens(1)) - quickest, 0)
         timings += self._prefills(batch, request_seconds)
-        # A machine's speed drifts, so the steps that count most are timed again, and for longer.
+        # A machine's speed drifts, so the steps that count most are timed again, and then
+        # over answers of their real length.
         busiest = max((t.load.entries for t in timings if t.load.entries <= batch), default=1)
-        timings += self._decodes(busiest, 1)
+        timings += filter(None, (self._decode(size, _SHORT) for size in {1, busiest}))
         end = time.monotonic() + _STEADY_STEPS * timings[0].seconds[0][1]
-        while time.monotonic() < end and (timing := self._decode(busiest, _SHORT)):
+        answer = min(round(mean(each.params.max_tokens or 1 for each in self._prompts)), _SHORT)
+        while time.monotonic() < end and (timing := self._decode(busiest, _SHORT, answer)):
             timings.append(timing)
         return Calibration(timings, request_seconds)
 
@@ -93,9 +95,9 @@ class Calibrator:
         if mean(len(prompt.tokens) for prompt in self._prompts) > _SHORT:
             yield from filter(None, [self._decode(min(last, 8), self._report.context)])
 
-    def _decode(self, batch: int, length: int) -> Timing | None:
+    def _decode(self, batch: int, length: int, answer: int = 0) -> Timing | None:
         k = self._config.max_k
-        tokens = min(max(_PLAIN_STEPS, _LEAST_STEPS * (k + 1)), self._report.context // 2)
+        tokens = min(max(_PLAIN_STEPS, _LEAST_STEPS * (k + 1), answer), self._report.context // 2)
         length = min(length, self._room(tokens))
         chosen = islice(self._turns, batch)
         jobs = [self._job(prompt, prompt.tokens[-length:], tokens) for prompt in chosen]

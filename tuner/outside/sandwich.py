@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, compress
 
 from tuner.evidence import Piece
 from tuner.ledger import Round
@@ -13,6 +13,7 @@ from tuner.outside.testbed import Testbed
 from tuner.replay.predictor import Predictor
 from tuner.runs import Run
 from tuner.scoring import pooled_counters, requests_to_prove
+from tuner.shortlist import LEAST_DRAFTING
 from tuner.space import label
 from tuner.standings import Arm, judge
 from tuner.statistics import MIN_ROUNDS
@@ -20,7 +21,6 @@ from tuner.study import StudyRun
 from tuner.workload.traffic import Window
 
 _ENOUGH_SECONDS = 150  # of measuring in one launch, unless the SLO needs more requests
-_LEAST_DRAFTING = 0.05
 
 
 @dataclass
@@ -37,9 +37,8 @@ class Sandwich:
 
     def seconds_each(self, configs: int) -> float:
         """What the budget leaves each launch to measure in."""
-        return max(
-            0.85 * self._run.seconds_left() / (configs + 1) - self._launches.start_seconds, 1
-        )
+        share = 0.85 * self._run.seconds_left() / (configs + 1)
+        return max(share - self._launches.start_seconds, 1)
 
     def size_rounds(self, predictor: Predictor, configs: int) -> None:
         self._ledger.size_rounds(predictor, min(self.seconds_each(configs), _ENOUGH_SECONDS))
@@ -56,15 +55,15 @@ class Sandwich:
     def _plan(self, predictor: Predictor) -> None:
         """More rounds. The first are also predicted, on the very windows that will be measured."""
         run, ledger = self._run, self._ledger
-        seconds, each = (
-            self.seconds_each(len(ledger.able)),
-            max(map(ledger.round_seconds, ledger.able)),
-        )
+        seconds = self.seconds_each(len(ledger.able))
+        each = max(map(ledger.round_seconds, ledger.able))
         proof = max(map(requests_to_prove, run.study.limits), default=0) / min(ledger.sizes)
         wanted = max(min(_ENOUGH_SECONDS / each, run.study.search.rounds), math.ceil(proof))
         ledger.planned += max(int(min(wanted, len(run.workers) * seconds / each)), MIN_ROUNDS)
         if not ledger.rounds:
-            windows = [list(map(self._recorded, self._windows(n))) for n in range(ledger.planned)]
+            sent: set[tuple[int, ...]] = set()
+            rounds = map(self._windows, range(ledger.planned))
+            windows = [[self._recorded(window, sent) for window in each] for each in rounds]
             for arm in ledger.arms:
                 arm.predicted = predictor.predict_windows(arm.config, zip(*windows, strict=True))
         run.save()
@@ -72,7 +71,7 @@ class Sandwich:
     def _windows(self, number: int) -> list[Window]:
         return self._ledger.windows(self._run.study, self._run.corpus, number)
 
-    def _recorded(self, window: Window) -> Window:
+    def _recorded(self, window: Window, sent: set[tuple[int, ...]]) -> Window:
         """With a recorded answer of the same category standing in for each that is to come."""
         corpus, jobs = self._run.corpus, []
         for job in window.jobs:
@@ -81,6 +80,9 @@ class Sandwich:
             earlier = sum(each.category == prompt.category for each in corpus.unseen[: job.source])
             source = alike[earlier % len(alike)] if alike else job.source % len(sources)
             private = prompt.shared if job.private_from is None else job.private_from
+            if tuple(job.tokens) in sent and not self._launches.base.adapter.salts:
+                private = 0
+            sent.add(tuple(job.tokens))
             jobs.append(job._replace(source=source, private_from=private))
         return replace(window, jobs=jobs)
 
@@ -114,7 +116,7 @@ class Sandwich:
                 run.progress.observe_run(config, measured.rounds[-1][-1])
             shares = (figures["drafting_share"] for figures in arm.predicted.loads.values())
             drafts = pooled_counters(list(chain(*measured.rounds))).drafts
-            if not drafts and max(shares, default=0) > _LEAST_DRAFTING:
+            if not drafts and max(shares, default=0) > LEAST_DRAFTING:
                 raise LaunchError("it drafted nothing")
             return measured
 
@@ -130,22 +132,17 @@ class Sandwich:
         return Piece("confirm", f"Measuring {label(config)}", len(numbers), key, Measured, launch)
 
     def _compare_answers(self) -> None:
-        baseline, *others = self._ledger.able
-        jobs = [
-            job
-            for each in self._ledger.rounds
-            for w in self._windows(each.number)
-            for job in w.jobs
-        ]
+        """Each with the baseline that has its flags, since a flag may itself change answers."""
+        ledger, first = self._ledger, self._ledger.arms[0]
+        windows = chain(*(self._windows(each.number) for each in ledger.rounds))
+        greedy = [not job.params.temperature for window in windows for job in window.jobs]
 
-        def pairs(rounds: list[list[Run]]) -> list[equality.Pair]:
-            first, second = (
-                [out for run in chain(*each) for out in run.outputs]
-                for each in (baseline.rounds, rounds)
-            )
-            together = zip(jobs, first, second, strict=True)
-            return [(a, b) for job, a, b in together if a and b and not job.params.temperature]
+        def pairs(*sides: list[list[Run]]) -> list[equality.Pair]:
+            ours, theirs = ([x for run in chain(*side) for x in run.outputs] for side in sides)
+            return [(a, b) for a, b in compress(zip(ours, theirs, strict=True), greedy) if a and b]
 
-        # Another flag may itself change the answers, so only speculation's own part is checked.
-        for arm in (arm for arm in others if arm.config.draft != "none" and not arm.flags):
-            arm.equality = equality.compare(pairs(arm.rounds), pairs(baseline.again))
+        usual = pairs(first.rounds, first.again)
+        plain = [arm for arm in ledger.able if arm.config.draft == "none"]
+        for arm in (arm for arm in ledger.able if arm.config.draft != "none"):
+            baseline = next((each for each in plain if each.flags == arm.flags), first)
+            arm.equality = equality.compare(pairs(baseline.rounds, arm.rounds), usual)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from huggingface_hub import errors, hf_hub_download
 
-from runtime.config import EngineConfig, locate, split_draft
+from runtime.config import MAX_CHUNK, EngineConfig, locate, split_draft
 from runtime.errors import UserError
 from tuner.engines import LAUNCHABLE
 from tuner.engines.adapter import Export, Launchable, Options, Report
@@ -15,7 +15,6 @@ from tuner.engines.command_line import Variable
 from tuner.engines.files import BaseFile, put
 from tuner.spec import Search, Study
 
-WHOLE_STEP = 65536  # as a verify chunk: they score every row at once
 _USUAL_KS = tuple(range(1, 9))
 
 
@@ -114,8 +113,8 @@ def narrowed(study: Study, base: BaseFile, report: Report) -> tuple[Study, list[
         **search.model_dump(include={"trials", "finalists", "rounds"}),
         draft=["none", *(name for name in study.drafts if not lacks(name)), own_draft],
         k=[*ks, *[own_k] * (own_draft != "none" and own_k not in ks)],
-        prefill_chunk=[min(size, WHOLE_STEP) for size in chunks],
-        verify_chunk=WHOLE_STEP,
+        prefill_chunk=[min(size, MAX_CHUNK) for size in chunks],
+        verify_chunk=study.base_config.verify_chunk,
         draft_kv_share="even",
         tree_depth=0,
         copy_from=0,

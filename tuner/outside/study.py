@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
-from runtime.config import KNOBS, EngineConfig, is_model
+from runtime.config import KNOBS, MAX_CHUNK, EngineConfig, is_model
 from tuner.engines.adapter import Report
 from tuner.engines.files import BASE_FILE, BaseFile
 from tuner.evidence import Piece
@@ -13,7 +13,7 @@ from tuner.outside.calibration import Calibration
 from tuner.outside.launch import LaunchError
 from tuner.outside.launches import Launches
 from tuner.outside.sandwich import Sandwich
-from tuner.outside.setup import WHOLE_STEP, base_file, narrowed
+from tuner.outside.setup import base_file, narrowed
 from tuner.outside.testbed import Testbed
 from tuner.replay.costs import CostModel
 from tuner.replay.policy import Policy
@@ -30,7 +30,6 @@ from tuner.workload.traffic import Job, Window
 
 _MOST_GROUPS = 8  # of prompts whose acceptance is counted apart
 _RECORDING_BATCH = 16
-_LEAST_CONFIRMING_LAUNCHES = 3
 
 
 @dataclass
@@ -61,12 +60,11 @@ class OutsideRun(StudyRun[Testbed]):
         key = self._setting, sample, study.workload.model_dump(include=asked), study.seed
         piece = Piece("load", f"Starting {base.engine}", 1, key, tuple[Report, Corpus], meet)
         ((report, corpus),) = self.evidence.gather([piece])
-        base.chunk, self._launches.version = min(report.chunk, WHOLE_STEP), report.version
+        base.chunk, self._launches.version = min(report.chunk, MAX_CHUNK), report.version
         self._report, (self.study, self.notes) = report, narrowed(study, base, report)
         config = study.base_config.replace(
             max_batch=min(report.seats, 4096),
             prefill_chunk=base.chunk,
-            verify_chunk=WHOLE_STEP,
             memory=None,
         )
         return Facts(config, hardware, base.revisions, {base.engine: report.version}), corpus
@@ -170,8 +168,8 @@ class OutsideRun(StudyRun[Testbed]):
         current: Choices = space.complete({"draft": draft, "k": k if type(k) is int else str(k)})
         current |= {"prefill_chunk": base.prefill_chunk}
         runs = bool(search.predictor.predict(space.config(current)).loads)
-        room = self.study.engine.launches - 2 - len(self._surveys)
-        room = max(room, _LEAST_CONFIRMING_LAUNCHES - 1)
+        # Beside these, there are the recording, the surveys and the second baseline.
+        room = max(self.study.engine.launches - len(self._surveys) - 2, 2)
         sandwich.size_rounds(search.predictor, min(room, len(drafted) + 1))
 
         ledger.enter(
@@ -198,7 +196,4 @@ class OutsideRun(StudyRun[Testbed]):
 
 
 def _with_flag(arm: Arm, name: str, value: object) -> Arm:
-    flags = {name: value}
-    return Arm(
-        arm.choices, arm.config, (*arm.complexity, 1), arm.predicted, arm.overloaded, flags=flags
-    )
+    return replace(arm, flags={name: value}, complexity=(*arm.complexity, 1), rounds=[], again=[])

@@ -90,7 +90,11 @@ def knob_lines(result: Result) -> list[str]:
 
 def finalist_line(finalist: Finalist, result: Result) -> str:
     measured = "not measured" if finalist.measured is None else f"measured {finalist.measured:.4g}"
-    line = f"{finalist_label(finalist)}: {measured}, predicted {finalist.predicted:.4g}"
+    chunks = {each.config["prefill_chunk"] for each in result.finalists}
+    name = finalist_label(finalist) + f", chunk {finalist.config['prefill_chunk']}" * (
+        len(chunks) > 1
+    )
+    line = f"{name}: {measured}, predicted {finalist.predicted:.4g}"
     line += f" {UNITS[result.objective]}"
     if finalist.unmet:
         line += f"; {'misses ' * bool(finalist.rounds)}{', '.join(finalist.unmet)}"

@@ -7,6 +7,7 @@ from ruamel.yaml import YAML, YAMLError
 
 from runtime.config import EngineConfig
 from runtime.errors import UserError
+from tuner.engines import ENGINES
 from tuner.replay.predictor import Predictor
 from tuner.space import label
 
@@ -42,6 +43,9 @@ def read_typed(text: str, what: str) -> Any:
 def what_if(predictor: Predictor, knobs: dict[str, Any], load: dict[str, Any], slo: Any) -> Answer:
     """Beside the same config without speculation."""
     config = EngineConfig.parse({**dict(predictor.base), **knobs}, "Config")
+    engine = predictor.study.engine
+    if engine.outside and (lacking := ENGINES[engine.name].lacks(config)):
+        raise UserError(f"{engine.name} lacks {' and '.join(lacking)}.")
     loaded = predictor.under("throughput", slo or {}, **load)
     if max(loaded.study.workload.concurrency, default=1) > MAX_CONCURRENCY:
         raise UserError(f"This page replays at most {MAX_CONCURRENCY} requests at a time.")

@@ -9,6 +9,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from runtime.errors import UserError
+from runtime.ports import is_loopback
 from tuner.engines import ENGINES
 from tuner.engines.adapter import VLLM_SERIES
 
@@ -95,7 +96,8 @@ class Source:
             url = url.copy_with(path="/metrics")
         self._url, self.name = url, str(url.copy_with(userinfo=b"", query=None))
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        self._client = httpx.Client(headers=headers, timeout=_TIMEOUT_SECONDS)
+        remote = not is_loopback(url.host)  # else a proxy would look on its own machine
+        self._client = httpx.Client(headers=headers, timeout=_TIMEOUT_SECONDS, trust_env=remote)
         self._last: dict[str, Counter[Key]] = {}
 
     def totals(self) -> dict[str, Reading]:
