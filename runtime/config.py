@@ -7,12 +7,13 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from runtime.errors import UserError
-from runtime.settings import Lowered, Settings, read_yaml
+from runtime.settings import Lowered, Settings, read_yaml, user_path
 from runtime.units import Size
 
 FORMAT_VERSION = 1
 BLOCK_TOKENS = 16
 MAX_K = 32
+MAX_BATCH = 4096
 MAX_CHUNK = 65536
 KNOBS = ("draft", "k", "prefill_chunk", "verify_chunk", "draft_kv_share")
 LEVERS = ("verification", "tree_depth", "copy_from")
@@ -103,7 +104,7 @@ def split_draft(draft: str) -> tuple[str, str]:
 def locate(name: str, folder: Path) -> str:
     """A model named in a file, found from that file's folder. Hub names stay as they are."""
     kind, model = split_draft(name)
-    path = folder / Path(model).expanduser()
+    path = user_path(model, folder)
     if is_model(name) and model and (path.is_dir() or path.suffix.lower() == ".gguf"):
         return f"{kind}:{path.resolve()}" if kind in HEADS else str(path.resolve())
     return name
@@ -124,7 +125,7 @@ class Deployment(Settings):
     device: Annotated[Literal["auto", "cpu", "cuda"], Lowered] = "auto"
     kernels: Annotated[Literal["auto", "reference"], Lowered] = "auto"
     draft_quantization: Annotated[Literal["auto", "none", "int8"], Lowered] = "auto"
-    max_batch: int = Field(default=128, ge=1, le=4096)
+    max_batch: int = Field(default=128, ge=1, le=MAX_BATCH)
     max_context: int | None = Field(default=None, ge=2)
 
 

@@ -4,6 +4,7 @@ import difflib
 import re
 import reprlib
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -17,6 +18,18 @@ MAX_SETTINGS_BYTES = 256 * 1024
 _ENCODING_SAMPLE_BYTES = 1 << 20
 
 Lowered = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+
+
+def user_path(name: str, folder: Path = Path()) -> Path:
+    """A typed path, counted from `folder`, that the system can at least be asked about."""
+    try:
+        path = folder / Path(name).expanduser()
+        with suppress(FileNotFoundError, NotADirectoryError):
+            path.stat()
+    except (OSError, ValueError, RuntimeError) as error:
+        cause = str(getattr(error, "strerror", error)).rstrip(".")
+        raise UserError(f"Cannot use {reprlib.repr(name)} as a path: {cause}.") from error
+    return path
 
 
 def open_text(path: Path) -> IO[str]:

@@ -51,11 +51,12 @@ def public(url: URL) -> str:
 
 
 @contextmanager
-def explaining(url: URL, verb: str, advice: str = "", *kinds: type[Exception]) -> Iterator[None]:
-    failures = DBAPIError, *kinds
+def explaining(
+    url: URL, verb: str, advice: str = "", also: type[Exception] = DBAPIError
+) -> Iterator[None]:
     try:
         yield
-    except failures as error:
+    except (DBAPIError, also) as error:
         cause = getattr(error.__cause__, "orig", None) or getattr(error, "orig", error)
         reason = str(cause).strip().partition("\n")[0].rstrip(".")
         raise UserError(f"Cannot {verb} {public(url)}: {reason}.{advice}") from None

@@ -27,7 +27,7 @@ from runtime.config import (
     TreeDepth,
     locate,
 )
-from runtime.settings import Lowered, Settings, plain_key, read_yaml
+from runtime.settings import Lowered, Settings, plain_key, read_yaml, user_path
 from runtime.units import Duration
 from tuner.placement import Cluster, EngineChoice
 
@@ -215,7 +215,7 @@ class Study(Deployment):
             study = study.replace(engine=engine)
 
         def find(name: str) -> str:
-            return str(folder.resolve() / Path(name.replace("\\", "/")).expanduser())
+            return str(user_path(name.replace("\\", "/"), folder.resolve()))
 
         workload = study.workload
         return study.replace(

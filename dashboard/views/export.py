@@ -1,12 +1,11 @@
 """Take a measured config or the trials away, and compare with another study."""
 
-from pathlib import Path
-
 import streamlit as st
 
 from dashboard.data import CachedFindings, load
 from dashboard.widgets import choice, conclusion, download, entry, table
 from runtime.config import EngineConfig
+from runtime.settings import user_path
 from tuner.engines import ENGINES
 from tuner.export import export_text
 from tuner.report.charts import finalist_names
@@ -29,7 +28,7 @@ def render() -> None:
         )
     st.subheader("Compare with another study")
     if other := entry("Its folder", "other", "").strip():
-        table(compare_studies(findings, Findings.of(Path(other).expanduser())))
+        table(compare_studies(findings, Findings.of(user_path(other))))
 
 
 def _render_config(findings: CachedFindings, result: Result) -> None:

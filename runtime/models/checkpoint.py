@@ -13,6 +13,7 @@ from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url, snapshot_d
 from huggingface_hub.utils.tqdm import tqdm
 
 from runtime.errors import UserError
+from runtime.settings import user_path
 
 _SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
 _INDEX = "model.safetensors.index.json"
@@ -28,7 +29,7 @@ class Checkpoint:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        local = Path(name).expanduser()
+        local = user_path(name)
         self.on_hub = not local.is_dir()
         self.folder = self._download(_SMALL_FILES) if self.on_hub else local
         if not (self.folder / "config.json").is_file():

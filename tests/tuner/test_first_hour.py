@@ -1,5 +1,6 @@
 """`tuner init`, `run --dry-run`, and what a new user gets wrong."""
 
+import json
 import socket
 from pathlib import Path
 from types import SimpleNamespace
@@ -27,7 +28,7 @@ def test_init_writes_a_study_whose_comments_are_settings(written, toys, capsys):
     assert Study.load(written).drafts == ["ngram", toys.draft]
     dry_run(written, RunOptions())
     said = capsys.readouterr().out
-    assert "Download: nothing.\nMemory: at most 820 KiB of weights" in said
+    assert "Download: nothing.\nMemory: at most 752 KiB of weights" in said
     with pytest.raises(UserError, match="exists already"):
         init_study(toys.target, [], "builtin", written)
     lines = (line.replace("# ", "", "# " in line[:4]) for line in written.read_text().splitlines())
@@ -48,7 +49,7 @@ def test_a_dry_run_finds_a_taken_port_and_too_little_memory(written, monkeypatch
         dry_run(written, RunOptions(dashboard_port=taken.getsockname()[1]))
     written.write_text(written.read_text() + "device: cpu")
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=2**10))
-    with pytest.raises(UserError, match="need 820 KiB of memory and 1 KiB is free"):
+    with pytest.raises(UserError, match="need 752 KiB of memory and 1 KiB is free"):
         dry_run(written, RunOptions())
 
 
@@ -79,3 +80,11 @@ def test_the_light_commands_never_import_torch(tuner, tmp_path):
             True,
             False,
         )
+
+
+@pytest.mark.parametrize("path", ["~no-such-user/x", "9" * 400, "\0.gguf"])
+@pytest.mark.parametrize("key", ["target: {}", "target: m\nworkload: {{prompts: {}}}"])
+def test_a_name_that_can_be_no_path_is_refused(key, path, tmp_path):
+    (tmp_path / "s.yaml").write_text(key.format(json.dumps(path)))
+    with pytest.raises(UserError, match="as a path"):
+        Study.load(tmp_path / "s.yaml")

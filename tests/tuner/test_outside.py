@@ -24,6 +24,7 @@ from tuner.outside.client import Reply
 from tuner.outside.launch import LaunchError
 from tuner.outside.setup import base_file
 from tuner.outside.testbed import Testbed as Bed
+from tuner.replay.costs import CostModel, StepLoad, Timing, steady_load
 from tuner.replay.policy import Policy
 from tuner.replay.simulator import Simulator
 from tuner.report.html import write_report
@@ -176,6 +177,24 @@ def test_a_step_is_timed_through_bursts_and_a_stall():
     steps = np.cumsum([0.1] * 4 + [0.3] + [0.1] * 5)
     times = [step + token * 1e-4 for step in steps for token in range(4)]
     assert step_seconds([Reply(0, times, tokens=40)]) == pytest.approx(0.1, rel=0.01)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_single_prompts_tell_what_a_batch_of_short_ones_costs(seed):
+    def prefill(count, size):
+        return StepLoad(
+            count, count * size, 0, (0,) * count, (), count * size, count * size**2 // 2, 0, 0
+        )
+
+    noise = np.random.default_rng(seed).normal(1, 0.03, 16)
+    loads = [prefill(1, 8 << shift) for shift in range(7)]
+    loads += [steady_load(1 << shift, 0, 50) for shift in range(5)]
+    timings = [
+        Timing(load, "none", 256, (((0, 1, 2, 3), factor * (0.05 + 0.005 * max(load.rows, 16))),))
+        for load, factor in zip(loads, noise, strict=False)
+    ]
+    timer = CostModel.fit(timings, padded=False, opaque=True).timer("none", 256)
+    assert sum(timer(prefill(16, 32))) == pytest.approx(2.61, rel=0.1)
 
 
 def test_differences_are_a_fault_only_beyond_what_two_baselines_show():

@@ -15,8 +15,8 @@ from tests.tuner.worlds import finished_study, world
 from tuner.commands.watch import keep_looking, look_once
 from tuner.watch import history
 from tuner.watch.judge import Judge
-from tuner.watch.scrape import Source, parse_page
-from tuner.watch.signals import Signals
+from tuner.watch.scrape import Reading, Source, parse_page
+from tuner.watch.signals import Signals, read_signals
 
 
 @pytest.fixture(scope="module")
@@ -182,6 +182,19 @@ def test_history_is_bounded_and_survives_a_cut_line(tmp_path, monkeypatch):
         path.write_bytes(path.read_bytes()[: -9 if second == 198 else None])
     assert path.stat().st_size <= 2000
     assert [look.time for look in history.read(path, 1000)][-2:] == [197, 199]
+
+
+EXTREMES = st.sampled_from(["0", "-5", "7", "1000", "1e-300", "1e18", "1e308", "9" * 400, "NaN"])
+
+
+@given(st.lists(EXTREMES, min_size=5, max_size=5))
+def test_absurd_values_are_judged_without_a_crash(judge, values):
+    names = (line.split()[0] for line in page_of().splitlines())
+    reading = Reading()
+    for replica in parse_page("\n".join(map("{} {}".format, names, values))).values():
+        reading.add(replica)
+    judge.judge(reading, signals := read_signals(reading, 0, 1))
+    assert json.loads(json.dumps(signals.model_dump(), allow_nan=False))["generation_tokens"] >= 0
 
 
 @given(st.text('{}="\\, le01.e+InfNa\n#'))

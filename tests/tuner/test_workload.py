@@ -156,6 +156,7 @@ def test_the_packaged_prompts_are_varied():
 AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 BURST = "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
 TRACES = {
+    "scientific.csv": "timestamp,input_tokens,output_tokens\n0,1.20E+03,7\n2.5,3e1,9\n",
     "azure.csv": AZURE + "2023-11-16 23:59:59.0000000,1200,7\n2023-11-17 00:00:01.5000000,30,9\n",
     "german.csv": "Export\n"
     + AZURE.replace(",", ";")
@@ -179,6 +180,11 @@ def test_every_trace_format_gives_the_same_requests(name, tmp_path):
         [7, 9],
     ]
     assert trace.failed == (name == "burst.csv")
+
+
+def test_a_timestamp_that_is_no_number_is_named(tmp_path):
+    with pytest.raises(UserError, match="timestamp `nan`"):
+        read_trace(save(tmp_path, "t.jsonl", '{"timestamp": NaN}\n{"timestamp": 1}'))
 
 
 def test_a_trace_keeps_its_times_lengths_and_shared_prefixes(tmp_path):

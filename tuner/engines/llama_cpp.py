@@ -1,7 +1,6 @@
 """llama-server: a shell script, since it has no config file. It reads only GGUF files, so for
 models in another format the script takes their paths from its environment."""
 
-import os
 import re
 from itertools import chain
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any, ClassVar
 
 from runtime.config import EngineConfig, split_draft
 from runtime.params import SamplingParams
-from runtime.settings import read_text
+from runtime.settings import read_text, user_path
 from tuner.engines.adapter import VLLM_SERIES, Ask, Export, Launchable, Options, Report
 from tuner.engines.command_line import Variable, flag_words, parse_command, quoted
 from tuner.store import commented
@@ -117,9 +116,9 @@ class LlamaCpp(Launchable):
             if re.search("[$`]", word):
                 raise ValueError("it uses a shell variable; write its value out")
         homes = {
-            name: os.path.expanduser(value)  # noqa: PTH111 (any text may stand here)
+            name: str(user_path(value))
             for name, value in options.items()
-            if isinstance(value, str)
+            if isinstance(value, str) and value.startswith("~/")
         }
         return self.write(options | homes)
 
@@ -131,7 +130,7 @@ class LlamaCpp(Launchable):
         return f"#!/bin/sh\n{commented(comment)}" + " \\\n  ".join(lines)
 
     def arguments(self, file: Path) -> list[str]:
-        return list(chain(*flag_words(self.parse(file.read_text()) | {"metrics": True})))
+        return list(chain(*flag_words(self.parse(file.read_text("utf-8")) | {"metrics": True})))
 
     def report(self, ask: Ask, options: Options, log: str) -> Report:
         props = ask("/props")

@@ -46,7 +46,7 @@ class Launch:
         file, self._log, port = folder / self.adapter.file_name, folder / "log", free_port()
         options = self.adapter.parse(text)
         put(self.adapter, options, dict.fromkeys(filter(_ADDRESS.fullmatch, self.options)))
-        file.write_text(self.adapter.write(options))
+        file.write_text(self.adapter.write(options), "utf-8")
 
         key = self.options.get("api-key") or os.environ.get(self.adapter.key_variable)
         self.key = key and str(key[0] if isinstance(key, list | tuple) else key).split(",")[0]

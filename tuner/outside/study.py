@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
-from runtime.config import KNOBS, MAX_CHUNK, EngineConfig, is_model
+from runtime.config import KNOBS, MAX_BATCH, MAX_CHUNK, EngineConfig, is_model
 from tuner.engines.adapter import Report
 from tuner.engines.files import BASE_FILE, BaseFile
 from tuner.evidence import Piece
@@ -63,7 +63,7 @@ class OutsideRun(StudyRun[Testbed]):
         base.chunk, self._launches.version = min(report.chunk, MAX_CHUNK), report.version
         self._report, (self.study, self.notes) = report, narrowed(study, base, report)
         config = study.base_config.replace(
-            max_batch=min(report.seats, 4096),
+            max_batch=min(report.seats, MAX_BATCH),
             prefill_chunk=base.chunk,
             memory=None,
         )

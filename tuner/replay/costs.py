@@ -4,6 +4,7 @@ Each pass over a model costs a rising, piecewise-linear function of its rows. At
 for each key read and each query-key pair. All of it is one non-negative least-squares fit.
 """
 
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -147,7 +148,14 @@ class CostModel:
             for phases, seconds in timing.seconds:
                 equations.append(terms[list(phases)].sum(0) / total)
                 targets.append(seconds / total)
-        weights = _solve(np.array(equations), np.array(targets)).tolist()
+        # Opaque timings cannot tell a curve that flattens, with dear attention, from a straight
+        # one. Past its first few rows a real pass never flattens, so there its slopes only rise.
+        sums = np.eye(sum(sizes.values()))
+        if opaque:
+            at = knots["target"]
+            rising = slice(starts["target"] + bisect(at, 4) + 1, starts["target"] + len(at))
+            sums[rising, rising] = np.tri(len(sums[rising]))
+        weights = (sums @ _solve(np.array(equations) @ sums, np.array(targets))).tolist()
         curves = {c: (at, weights[starts[c] : starts[c] + len(at)]) for c, at in knots.items()}
         return cls(curves, {name: weights[starts[name]] for name in names}, padded)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from runtime.config import MAX_K, EngineConfig, is_model
+from runtime.config import MAX_BATCH, MAX_K, EngineConfig, is_model
 from runtime.errors import UserError
 from tuner.insights import walk
 from tuner.replay.costs import steady_load
@@ -76,7 +76,7 @@ class Judge:
             alerts["slo"] = f"The SLO is missed: {', '.join(missed)}."
         if signals.generation_tokens < _ENOUGH_TOKENS:
             return
-        batch = max(round(signals.batch or min(self.batches, default=1)), 1)
+        batch = min(max(round(signals.batch or min(self.batches, default=1)), 1), MAX_BATCH)
         low, high = min(self.batches, default=batch), max(self.batches, default=batch)
         if signals.batch and not low / LOAD_FACTOR <= signals.batch <= high * LOAD_FACTOR:
             alerts["load"] = (

@@ -1,6 +1,5 @@
 """From engines' metrics pages to what happened between two looks."""
 
-import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Self
@@ -65,7 +64,7 @@ def parse_page(page: str) -> dict[str, Reading]:
         for family in text_string_to_metric_families(wanted):
             for sample in family.samples:
                 labels, (engine, name) = sample.labels, _KNOWN[sample.name]
-                if not math.isfinite(sample.value) or labels.get("tp_rank", "0") != "0":
+                if not 0 <= sample.value < 2**63 or labels.get("tp_rank", "0") != "0":
                     continue
                 reading = replicas[labels.get("instance", "")]
                 reading.engines.add(engine)
@@ -75,7 +74,8 @@ def parse_page(page: str) -> dict[str, Reading]:
                     index = labels.get(
                         "le", labels.get("position", labels.get("token_position", 0))
                     )
-                    reading.counts[name, float(index)] += sample.value  # type: ignore[assignment]
+                    value = sample.value if name.endswith("_sum") else round(sample.value)
+                    reading.counts[name, float(index)] += value  # type: ignore[assignment]
     except (ValueError, IndexError, KeyError) as error:
         raise UserError(f"its page is not in Prometheus' text format ({error})") from error
     return replicas

@@ -58,7 +58,7 @@ def read_signals(reading: Reading, time: float, seconds: float | None) -> Signal
     signals = Signals(
         time=time,
         engines=sorted(reading.engines),
-        speculating=bool(drafts and drafted),
+        speculating=drafts > 0 and drafted > 0,
         generation_tokens=count("generation_tokens"),
         requests=count("requests"),
         tokens_per_second=count("generation_tokens") / seconds if seconds else None,

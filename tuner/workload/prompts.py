@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 from runtime.errors import UserError
 from runtime.params import SamplingParams
@@ -114,7 +115,7 @@ def _read_items(path: Path) -> Iterator[Item | None]:
 
 
 def _category(row: dict[str, Any]) -> str:
-    return str(row.get("category", "")).strip().lower()[:80] or "all"
+    return normalize("NFKC", str(row.get("category", ""))).strip().lower()[:80] or "all"
 
 
 def _item(row: dict[str, Any]) -> Item | None:

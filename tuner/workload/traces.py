@@ -79,7 +79,7 @@ def _read_trace(path: Path, _version: tuple[int, int]) -> Trace:
             outputs.append(_count(output or 0))
         except ValueError as error:
             raise UserError(f"{path}, {where}: {error}.") from error
-        times.append(time)
+        times.append(str(time))
         prefixes.append(ids or ())
         milliseconds |= "inputlength" in row  # Mooncake's unit; the others count seconds
         if len(times) > MAX_REQUESTS:
@@ -103,6 +103,8 @@ def _first(row: dict[str, Any], keys: tuple[str, ...]) -> Any:
 def _count(value: Any) -> int:
     """Token counts are whole, so a mark before three digits can only group thousands."""
     text = str(value)
+    if re.fullmatch(r"[0-9](\.[0-9]+)?[Ee]\+?0?[0-9]", text):  # as a spreadsheet may show it
+        text = f"{float(text):.6f}"
     if not text.isascii() or not text.isdigit():
         text = re.sub(r"\D", "", text) if _GROUPED.fullmatch(text) else re.sub(r"[.,]0+$", "", text)
     if not (text.isascii() and text.isdigit() and len(text) < 10):
