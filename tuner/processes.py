@@ -4,6 +4,7 @@ A child runs under a small keeper (this file, as a program) in a process group o
 keeper holds the read end of a pipe from us; when that closes, however we ended, it ends the group.
 """
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -14,6 +15,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 _GRACE_SECONDS = 10
+_PR_SET_PDEATHSIG = 1
 
 
 @contextmanager
@@ -33,9 +35,17 @@ def child_process(command: Sequence[str], **options: Any) -> Iterator[subprocess
         keeper.wait()
 
 
+def _end_with_keeper() -> None:
+    """A Ray worker kills its children outright as it ends, and so the keeper."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
 def _keep(command: list[str]) -> int:
     try:
-        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
+        child = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, start_new_session=True, preexec_fn=_end_with_keeper
+        )
     except OSError as error:
         print(f"Cannot start {command[0]}: {error.strerror}", file=sys.stderr)
         return 127

@@ -13,13 +13,12 @@ from pathlib import Path
 from tuner import progress
 from tuner.store import StudyFolder, yaml_text
 
-ROUNDS = 12
 # Pinned, so that every run measures the same configs on the same requests. No percentile this high
 # can be proven, so none stops early.
 STUDY = {
     "target": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "workload": {"max_tokens": 32, "record": 4, "requests": 2},
-    "search": {"draft": "HuggingFaceTB/SmolLM2-135M-Instruct", "k": 3, "rounds": ROUNDS}
+    "search": {"draft": "HuggingFaceTB/SmolLM2-135M-Instruct", "k": 3, "rounds": 12}
     | {"prefill_chunk": 512, "verify_chunk": 256, "draft_kv_share": "even"},
     "slo": {"e2e_p99.9": "1h"},
     "budget": "1h",
@@ -27,7 +26,6 @@ STUDY = {
 
 
 def confirm_seconds(workers: int) -> float:
-    """From the start of measuring until the last round is stored."""
     with tempfile.TemporaryDirectory() as scratch:
         path, folder = Path(scratch, "study.yaml"), StudyFolder(Path(scratch, "out"))
         path.write_text(yaml_text(STUDY | {"cluster": {"cores": 1, "workers": workers}}))
@@ -37,10 +35,8 @@ def confirm_seconds(workers: int) -> float:
             while driver.poll() is None:
                 if status := folder.read(progress.FILE, progress.Status):
                     first_seen.setdefault(status.phase, time.perf_counter())
-                    if min((each.rounds for each in status.finalists), default=0) == ROUNDS:
-                        first_seen.setdefault("measured", time.perf_counter())
                 time.sleep(0.1)
-    return first_seen["measured"] - first_seen["confirm"]
+    return first_seen["done"] - first_seen["confirm"]
 
 
 def main() -> None:
