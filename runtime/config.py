@@ -106,7 +106,9 @@ def locate(name: str, folder: Path) -> str:
     kind, model = split_draft(name)
     path = user_path(model, folder)
     if is_model(name) and model and (path.is_dir() or path.suffix.lower() == ".gguf"):
-        return f"{kind}:{path.resolve()}" if kind in HEADS else str(path.resolve())
+        # A file keeps its own name: in the hub's cache it links to one without the suffix.
+        path = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+        return f"{kind}:{path}" if kind in HEADS else str(path)
     return name
 
 

@@ -61,6 +61,13 @@ def test_vllms_file_keeps_all_but_the_tuned_keys(encoding, end, tmp_path):
     }
 
 
+def test_a_gguf_file_may_be_a_link_as_in_the_hubs_cache(tmp_path):
+    (tmp_path / "m.gguf").symlink_to("0a1b2c")
+    (tmp_path / "s.yaml").write_text("{target: m.gguf, engine: llama.cpp}")
+    options = base_file(Study.load(tmp_path / "s.yaml")).options()
+    assert options["model"] == str(tmp_path / "m.gguf")
+
+
 def test_llamas_lookup_never_matches_more_than_it_copies():
     base = BaseFile("llama.cpp", "llama-server -m /m.gguf")
     options = base.options(base.tuned(PLAIN.replace(draft="ngram", k=1), {}))
