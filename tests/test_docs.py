@@ -2,6 +2,7 @@ import re
 import shlex
 import subprocess
 import sys
+from operator import attrgetter
 
 import pytest
 from typer.main import get_command
@@ -17,11 +18,23 @@ def example(page, language):
     return re.search(f"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
 
 
-@pytest.mark.parametrize("page", ["study.md", "serving.md", "engines.md", "scaling.md"])
-def test_the_yaml_examples_load(page, tmp_path):
+@pytest.mark.parametrize(
+    ("page", "kind", "key", "value"),
+    [
+        ("study.md", Study, "memory", 3 * 2**30),
+        ("serving.md", EngineConfig, "memory", 3 * 2**30),
+        (
+            "engines.md",
+            Study,
+            "engine.flags",
+            {"max-model-len": [2048], "kv-cache-dtype": ["auto", "fp8"]},
+        ),
+        ("scaling.md", Study, "cluster.workers", 8),
+    ],
+)
+def test_the_yaml_examples_load(page, kind, key, value, tmp_path):
     (tmp_path / "example.yaml").write_text(example(page, "yaml"))
-    kind = EngineConfig if page == "serving.md" else Study
-    assert "SmolLM2" in kind.load(tmp_path / "example.yaml").target
+    assert attrgetter(key)(kind.load(tmp_path / "example.yaml")) == value
 
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
@@ -52,9 +65,16 @@ def test_the_shipped_files_load(path):
     assert "/" in (Study if path.parent.name == "studies" else EngineConfig).load(path).target
 
 
-def test_every_setting_is_documented():
-    text = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
-    kinds = Study, Search, Workload, EngineConfig, EngineChoice, Cluster
+@pytest.mark.parametrize(
+    ("pages", "kinds"),
+    [
+        (["study.md", "serving.md"], [Study, Search, Workload, EngineConfig]),
+        (["engines.md"], [EngineChoice]),
+        (["scaling.md"], [Cluster]),
+    ],
+)
+def test_every_setting_is_documented(pages, kinds):
+    text = "".join((ROOT / "docs" / page).read_text() for page in pages)
     keys = {key for kind in kinds for key in kind.model_fields}
     assert {key for key in keys if not re.search(rf"`{key}`|\n{key}:", text)} == set()
 

@@ -1,6 +1,7 @@
 """The rules and the Grafana dashboard, against the real promtool and Prometheus."""
 
 import json
+import re
 import subprocess
 
 import httpx
@@ -71,6 +72,7 @@ def tuned_rules(tmp_path_factory):
 def test_each_alert_fires_when_it_should_and_no_other(case, tuned_rules, tmp_path):
     series, firing = CASES[case]
     assert set(firing.split()) <= set(ALERTS.split())
+    assert set(re.findall(r"alert: (\w+)", tuned_rules.read_text())) == set(ALERTS.split())
     check = {
         "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',
         "eval_time": "50m",
