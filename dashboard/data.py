@@ -41,9 +41,8 @@ class _GrowingTrials:
             folder = self._folder
             # A database server has no file to look at, but a study reports as it adds trials.
             served = (folder.path / pointer_file(self._name)).exists()
-            if (
-                now := stamp(folder.path / progress.FILE if served else folder.database)
-            ) != self._stamp:
+            now = stamp(folder.path / progress.FILE if served else folder.database)
+            if now != self._stamp:
                 replaced = not served and now[1] < self._stamp[1]
                 known = pd.DataFrame() if replaced else self._frame
                 after = int(known["trial"].iloc[-1]) if len(known) else -1

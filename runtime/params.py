@@ -8,6 +8,8 @@ from pydantic import BeforeValidator, Field, model_validator
 from runtime.settings import Settings
 
 MAX_LOGPROBS = 20
+# With these, only `max_tokens` ends a request.
+ENDLESS: dict[str, Any] = {"ignore_eos": True, "stop": (), "stop_token_ids": (), "min_tokens": 0}
 
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 StopStrings = Annotated[

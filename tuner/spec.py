@@ -266,6 +266,10 @@ class Study(Deployment):
         return EngineConfig(**stated | {"tensor_parallel": self.ranks[0]})
 
     @property
+    def largest_k(self) -> int:
+        return max(self.base_config.replace(draft="ngram", k=k).max_k for k in self.search.k)
+
+    @property
     def ranks(self) -> list[int]:
         """The values of `tensor_parallel` to try, smallest first."""
         searched = () if self.engine.outside else self.search.tensor_parallel

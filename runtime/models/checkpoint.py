@@ -58,24 +58,25 @@ class Checkpoint:
         shards = self.read_json(_INDEX).get("weight_map", {"": "model.safetensors"})
         return sorted(set(shards.values()))
 
+    def _missing(self) -> list[str]:
+        return [name for name in self._weight_names if not (self.folder / name).is_file()]
+
     def missing_bytes(self) -> int:
         """What `weight_files` would download."""
-        missing = [name for name in self._weight_names if not (self.folder / name).is_file()]
-        if not (self.on_hub and missing):
-            return 0
+        missing = self._missing() if self.on_hub else []
         urls = (hf_hub_url(self.name, name, revision=self.revision) for name in missing)
         with self._explaining():
             return sum(get_hf_file_metadata(url).size or 0 for url in urls)
 
     @cached_property
     def weight_files(self) -> list[Path]:
-        names = self._weight_names
-        if self.on_hub and not all((self.folder / name).is_file() for name in names):
-            self._download(names, self.revision)
-        for name in names:
-            if not (self.folder / name).is_file():
-                raise UserError(f"{self.name} lacks {name}; weights must be in safetensors format.")
-        return [self.folder / name for name in names]
+        if self.on_hub and self._missing():
+            self._download(self._weight_names, self.revision)
+        if missing := self._missing():
+            raise UserError(
+                f"{self.name} lacks {missing[0]}; weights must be in safetensors format."
+            )
+        return [self.folder / name for name in self._weight_names]
 
     def _download(self, patterns: list[str], revision: str | None = None) -> Path:
         bars: Any = _Silent if patterns is _SMALL_FILES else None

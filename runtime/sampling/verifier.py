@@ -37,9 +37,12 @@ def _picks(plan: Plan) -> Tensor:
     return (plan.rows == plan.behind) & (plan.rows > 0)
 
 
-def _sources(plan: Plan, chunk: Chunk, rows: Rows) -> Tensor:
+def _first_rows(plan: Plan) -> Tensor:
+    return (plan.rows + plan.k).cumsum(0) - plan.k - 1
+
+
+def _sources(first_rows: Tensor, chunk: Chunk, rows: Rows) -> Tensor:
     """Where each of a chunk's logit rows lies among the step's rows."""
-    first_rows = (plan.rows + plan.k).cumsum(0) - plan.k - 1
     return (first_rows[chunk.first : chunk.stop][rows.entry] + rows.offset) * rows.live
 
 
@@ -63,11 +66,12 @@ class Verifier:
 
     def verify(self, step: DeviceStep, hidden: Tensor, reports: dict[int, list[Tensor]]) -> None:
         """Fill `result` and `reports`, and extend the sequences on the device."""
-        plan, picks = step.plan, _picks(step.plan)
+        plan = step.plan
+        picks, first_rows = _picks(plan), _first_rows(plan)
         for chunk in step.shape.chunks:
             entries = slice(chunk.first, chunk.stop)
             layout = self._lay_out(step, chunk, picks[entries])
-            logits = self._target.logits(hidden[_sources(plan, chunk, layout.rows)])
+            logits = self._target.logits(hidden[_sources(first_rows, chunk, layout.rows)])
             target = self._distribution(step, layout, logits)
             accepted, emitted = self._decide(step, chunk, layout, target)
             self._commit(plan.seat[entries], picks[entries], accepted, emitted)
@@ -81,9 +85,9 @@ class Verifier:
 
     def sampled_rows(self, step: DeviceStep) -> list[Tensor]:
         """Those that `verify` will take logits of, chunk by chunk."""
-        counts = (step.plan.k + 1) * _picks(step.plan)
+        counts, first_rows = (step.plan.k + 1) * _picks(step.plan), _first_rows(step.plan)
         return [
-            _sources(step.plan, chunk, spread(counts[chunk.first : chunk.stop], chunk.rows))
+            _sources(first_rows, chunk, spread(counts[chunk.first : chunk.stop], chunk.rows))
             for chunk in step.shape.chunks
         ]
 

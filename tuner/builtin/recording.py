@@ -9,6 +9,7 @@ from runtime.engine import Engine
 from runtime.errors import UserError
 from runtime.execution.teacher import read_along
 from runtime.models.transformer import Transformer
+from runtime.params import ENDLESS
 from runtime.proposers.branching import OPTIONS
 from runtime.proposers.tree import best_options
 from runtime.request import Request
@@ -33,12 +34,11 @@ def record_answers(engine: Engine, prompts: list[Prompt], tail: int) -> list[Ans
         stopped = done.finish_reason == "stop"
         answers.append(Answer(done.tokens, len(done.tokens), stopped, probs, pieces))
 
-    endless = {"ignore_eos": True, "stop": (), "stop_token_ids": (), "min_tokens": 0}
     early = [
         (
             answer,
             prompt.tokens + answer.tokens,
-            params.replace(**endless, max_tokens=min(left, tail)),
+            params.replace(**ENDLESS, max_tokens=min(left, tail)),
         )
         for prompt, params, answer in zip(prompts, asked, answers, strict=True)
         if (left := (params.max_tokens or 0) - answer.length)

@@ -60,9 +60,8 @@ class BuiltinRun(StudyRun["Testbed"]):
         ]
 
     def _recording(self, setting: object) -> Piece:
-        prompts, lookup = self.corpus.recorded, self.facts.base.replace(draft="ngram")
-        largest_k = max(lookup.replace(k=k).max_k for k in self.study.search.k)
-        tail = _USUAL_TAIL if largest_k <= _USUAL_TAIL else MAX_K
+        prompts = self.corpus.recorded
+        tail = _USUAL_TAIL if self.study.largest_k <= _USUAL_TAIL else MAX_K
 
         def answer(testbed: "Testbed") -> list[Answer]:
             answers = testbed.answer(prompts, tail)

@@ -73,10 +73,13 @@ def check_study(study: Study, options: RunOptions) -> Sample:
 
 
 def _run_type(study: Study) -> "type[StudyRun]":
-    from tuner.builtin.study import BuiltinRun
-    from tuner.outside.study import OutsideRun
+    if study.engine.outside:
+        from tuner.outside.study import OutsideRun
 
-    return OutsideRun if study.engine.outside else BuiltinRun
+        return OutsideRun
+    from tuner.builtin.study import BuiltinRun
+
+    return BuiltinRun
 
 
 def _next_step(result: Result, folder: StudyFolder) -> str:

@@ -74,7 +74,6 @@ class Adapter(ABC):
     series = VLLM_SERIES
     keys: ClassVar[dict[str, str]]  # its names for our settings
     always: ClassVar[Options] = {}  # in every file that we write from nothing
-    speculation_keys: tuple[str, ...]
     kinds: tuple[str, ...] = ("ngram", "model", "eagle", "eagle3", "mtp")
     mixed_vocabularies = False
     schedules = False
@@ -121,6 +120,29 @@ class Adapter(ABC):
     def chunking(self, config: EngineConfig) -> Options:
         return {self.keys["prefill_chunk"]: config.prefill_chunk}
 
+    def write(self, options: Options, comment: str = "") -> str:
+        return yaml_text(options, comment)
+
+
+class Launchable(Adapter):
+    """An engine that a study can also run on."""
+
+    program: str
+    speculation_keys: tuple[str, ...]
+    target_keys: tuple[str, ...] = ("model",)
+    # Whether every step ends by drafting its full k, even one that only prefills.
+    drafts_ahead = True
+    prefill_first = False  # whether decoding waits while any prompt is being read
+    salts = True  # whether a repeated prompt can skip its cache and still share its prefix
+    key_variable = ""  # where else it finds its API key
+
+    @abstractmethod
+    def drafting(self, options: Options) -> tuple[str, Any]:
+        """The draft and k that `options` speculate with."""
+
+    @abstractmethod
+    def report(self, ask: Ask, options: Options, log: str) -> Report: ...
+
     def key(self, name: str) -> str:
         """The one spelling of an option's name."""
         return name.replace("_", "-")
@@ -135,28 +157,6 @@ class Adapter(ABC):
         yaml = YAML()
         yaml.preserve_quotes = True  # its engine reads a bare `off` or `no` as false
         return yaml.load(text)
-
-    def write(self, options: Options, comment: str = "") -> str:
-        return yaml_text(options, comment)
-
-
-class Launchable(Adapter):
-    """An engine that a study can also run on."""
-
-    program: str
-    target_keys: tuple[str, ...] = ("model",)
-    # Whether every step ends by drafting its full k, even one that only prefills.
-    drafts_ahead = True
-    prefill_first = False  # whether decoding waits while any prompt is being read
-    salts = True  # whether a repeated prompt can skip its cache and still share its prefix
-    key_variable = ""  # where else it finds its API key
-
-    @abstractmethod
-    def drafting(self, options: Options) -> tuple[str, Any]:
-        """The draft and k that `options` speculate with."""
-
-    @abstractmethod
-    def report(self, ask: Ask, options: Options, log: str) -> Report: ...
 
     def arguments(self, file: Path) -> list[str]:
         """What follows the program, to serve an exported file with its metrics on."""

@@ -23,7 +23,7 @@ def fresh_file(adapter: Adapter, export: Export, comment: str) -> str:
     )
 
 
-def put(adapter: Adapter, options: Options, changes: Options) -> None:
+def put(adapter: Launchable, options: Options, changes: Options) -> None:
     """Each key keeps the place and the spelling that it has in `options`. None removes one."""
     spelt = {adapter.key(name): name for name in options}
     for name, value in changes.items():

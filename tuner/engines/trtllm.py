@@ -35,11 +35,7 @@ class TensorRt(Adapter):
         "return_perf_metrics": True,
         "enable_iter_perf_stats": True,
     }
-    speculation_keys = ("speculative_config",)
     kinds = tuple(_TYPES)
-
-    def key(self, name: str) -> str:
-        return name
 
     def takes_schedule(self, config: EngineConfig) -> bool:
         return config.k_at(1) == config.max_k

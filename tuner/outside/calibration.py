@@ -9,11 +9,12 @@ from statistics import mean, median
 import numpy as np
 
 from runtime.config import EngineConfig
+from runtime.params import ENDLESS
 from tuner.engines.adapter import Report
 from tuner.outside.client import Reply
 from tuner.replay.costs import DRAFT, HOST, KNOTS, SCORE, VERIFY, StepLoad, Timing, steady_load
 from tuner.replay.policy import in_lock_step
-from tuner.workload.corpus import Prompt
+from tuner.workload.corpus import Prompt, running_text
 from tuner.workload.traffic import Job, Window
 
 _SLOW_SECONDS = 2.0  # a series of growing steps ends after one this slow
@@ -52,7 +53,7 @@ class Calibrator:
     ) -> None:
         self._send, self._config, self._report = send, config, report
         self._prompts, self._drafts_ahead = prompts, drafts_ahead
-        self._text = [token for prompt in prompts for token in prompt.tokens[prompt.head :]] or [0]
+        self._text = running_text(prompts)
         self._offsets, self._turns = count(0, 7), cycle(prompts)
 
     def run(self, batch: int, rows: int, request_seconds: float | None) -> Calibration:
@@ -120,8 +121,7 @@ class Calibrator:
         return max(self._report.context - answer - self._config.max_k - 1, 1)
 
     def _job(self, prompt: Prompt, tokens: list[int], answer: int) -> Job:
-        endless = {"ignore_eos": True, "stop": (), "stop_token_ids": (), "min_tokens": 0}
-        return Job(0, tokens, prompt.params.replace(max_tokens=answer, **endless), 0, None)
+        return Job(0, tokens, prompt.params.replace(max_tokens=answer, **ENDLESS), 0, None)
 
     def _timing(self, load: StepLoad, seconds: float) -> Timing:
         config, whole = self._config, (((DRAFT, SCORE, VERIFY, HOST), seconds),)

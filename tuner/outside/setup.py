@@ -39,10 +39,13 @@ def base_file(study: Study) -> BaseFile:
     for draft in study.drafts:
         config = study.base_config.replace(draft=draft)
         if not adapter.lacks(config):
-            options |= adapter.speculation(base.export(config), {})
-        if any(isinstance(value, Variable) for value in options.values()):
-            raise UserError(f"{adapter.name} reads GGUF files; name one for each model.")
+            _require_named(adapter, adapter.speculation(base.export(config), {}), "for each model")
     return base
+
+
+def _require_named(adapter: Launchable, options: Options, where: str) -> None:
+    if any(isinstance(value, Variable) for value in options.values()):
+        raise UserError(f"{adapter.name} reads GGUF files; name one {where}.")
 
 
 def require_program(study: Study) -> None:
@@ -56,8 +59,7 @@ def _ours(study: Study, adapter: Launchable, base: BaseFile) -> Options:
     if adapter.seats and not seats:
         seats = max(adapter.seats, *study.workload.concurrency, 1)
     options = adapter.deployment(Export(study.base_config, base.revisions), seats)
-    if any(isinstance(value, Variable) for value in options.values()):
-        raise UserError(f"{adapter.name} reads GGUF files; name one as the `target`.")
+    _require_named(adapter, options, "as the `target`")
     return options
 
 

@@ -74,7 +74,7 @@ class OutsideRun(StudyRun[Testbed]):
         self.folder.write(f"studies/{self.name}/{BASE_FILE}", BaseFile, self._launches.base)
         study, base, prompts = self.study, self.facts.base, self.corpus.recorded
         self._batch = study.workload.largest_batch(base.max_batch)
-        self._k = max(base.replace(draft="ngram", k=k).max_k for k in study.search.k) or 1
+        self._k = study.largest_k or 1
 
         def record(testbed: Testbed) -> tuple[list[Answer], Calibration]:
             def work(_: Report) -> tuple[list[Answer], Calibration]:

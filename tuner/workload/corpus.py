@@ -55,6 +55,11 @@ def shared_start(prompts: list[Prompt]) -> list[int]:
     return min(starts)[: common_length(min(starts), max(starts))]
 
 
+def running_text(prompts: list[Prompt]) -> list[int]:
+    """Their own words, end to end, to make other prompts from."""
+    return [token for prompt in prompts for token in prompt.tokens[prompt.head :]] or [0]
+
+
 def build_corpus(
     sample: Sample, workload: Workload, tokenizer: Encoder, context: int, seed: int
 ) -> Corpus:

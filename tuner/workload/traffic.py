@@ -10,9 +10,9 @@ import numpy as np
 
 from runtime.config import BLOCK_TOKENS
 from runtime.errors import UserError
-from runtime.params import SamplingParams
+from runtime.params import ENDLESS, SamplingParams
 from tuner.spec import Load, Workload
-from tuner.workload.corpus import Prompt, shared_start
+from tuner.workload.corpus import Prompt, running_text, shared_start
 from tuner.workload.traces import HASH_BLOCK_TOKENS, Trace, read_trace
 
 _NEAREST = 4  # a trace's request takes the least used of this many prompts of about its length
@@ -129,7 +129,7 @@ def _trace_jobs(
     rows = fitting[rng.integers(max(len(fitting) - size, 0) + 1) :][:size]
     inputs, outputs = _scaled_lengths(trace, workload)
     lengths = np.array([len(prompt.tokens) for prompt in prompts])
-    text = [token for prompt in prompts for token in prompt.tokens[prompt.head :]] or [0]
+    text = running_text(prompts)
     uses: Counter[int] = Counter()
     jobs = []
     for row in rows.tolist():
@@ -141,7 +141,7 @@ def _trace_jobs(
         prompt = prompts[source]
         params = prompt.params
         cap = output or min(params.max_tokens or 1, context - max(wanted, len(prompt.tokens)))
-        changes = {"ignore_eos": True, "stop": (), "stop_token_ids": ()} if output else {}
+        changes = ENDLESS if output else {}
         params = params.model_copy(update={"max_tokens": cap, "min_tokens": 0, **changes})
 
         missing, start = max(wanted - len(prompt.tokens), 0), min(prompt.head, prompt.shared)
