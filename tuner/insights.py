@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from tuner.search import Search
 
 _RATE_STEPS = 8
+_COMFORTABLE = 0.5  # a utilisation
 
 
 def walk(predictor: Predictor, config: EngineConfig, index: int) -> list[tuple[int, int]]:
@@ -82,17 +83,32 @@ def max_rate(predictor: Predictor, config: EngineConfig) -> float:
     return low
 
 
+def overload_notes(predictor: Predictor) -> list[str]:
+    """A trace is often a whole fleet's, and a study runs one replica."""
+    workload, notes = predictor.study.workload, []
+    for load in workload.loads:
+        if load.kind != "concurrency" and (utilisation := predictor.utilisation(load)) > 1:
+            factor = utilisation / _COMFORTABLE
+            advice = f"`time_scale: {workload.time_scale * factor:.3g}`"
+            advice = advice if load.kind == "trace" else f"`rate: {load.value / factor:.2g}`"
+            notes.append(
+                f"By replay, {load} is {utilisation:.3g} times what this engine can serve without "
+                f"speculation. {advice} would be {_COMFORTABLE:.0%} of that, and keeps the records."
+            )
+    return notes
+
+
 def cost_per_million_tokens(finalist: Finalist, price_per_hour: float) -> float:
     """Averaged over the study's loads, idle time included."""
     rates = [figures["throughput"] for figures in finalist.measured_figures.values()]
     return float(np.mean([price_per_hour / 3600 / max(rate, 1e-9) * 1e6 for rate in rates]))
 
 
-def explain(result: Result, standing: Standing, search: "Search") -> None:
-    """Add to `result` what replay can say about it."""
+def explain(result: Result, standing: Standing, search: "Search", seconds: float) -> None:
+    """Add to `result` what replay can say about it; of the knobs, only if `seconds` suffice."""
     predictor, space = search.predictor, search.space
     study, record = predictor.study, predictor.simulator.record
-    result.knobs = Shortlist(space, predictor).effects(standing.best.choices)
+    result.knobs = Shortlist(space, predictor, seconds).effects(standing.best.choices)
     lead = (standing.contender or standing.best).config
     result.acceptance = acceptance_of_drafts(predictor, lead)
     if len(study.objectives) > 1:

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from runtime.config import FormatVersion
+from tuner.arm import Arm
 from tuner.replay.costs import Timing
 from tuner.replay.predictor import Predictor
 from tuner.space import Choices, Space, complexity
 from tuner.spec import Load, Study
-from tuner.standings import Arm
 from tuner.workload.corpus import Corpus
 from tuner.workload.traffic import Window, make_window
 

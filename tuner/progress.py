@@ -90,8 +90,11 @@ class Progress:
         if phase != "done":
             self.bars.add_task(task, total=status.total)
             if self.bars.disable:
-                self._console.print(f"{task}...", markup=False, highlight=False)
+                self.say(f"{task}...")
         self.show(now=True)
+
+    def say(self, text: str) -> None:
+        self._console.print(text, markup=False, highlight=False, soft_wrap=True)
 
     def advance(self, amount: float = 1) -> None:
         self.status.done = min(self.status.done + amount, self.status.total)

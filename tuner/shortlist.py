@@ -1,5 +1,8 @@
 """From the searched configs to the few that are worth measuring."""
 
+import math
+import time
+
 from runtime.config import KNOBS, LEVERS
 from tuner.replay.predictor import Predictor
 from tuner.result import KnobEffect
@@ -14,8 +17,9 @@ LEAST_DRAFTING = 0.05  # of a load's request-steps
 
 
 class Shortlist:
-    def __init__(self, space: Space, predictor: Predictor) -> None:
-        self._space, self._predictor = space, predictor
+    def __init__(self, space: Space, predictor: Predictor, seconds: float = math.inf) -> None:
+        """A long trace takes seconds to replay, so after `seconds` no further knob is swept."""
+        self._space, self._predictor, self._end = space, predictor, time.monotonic() + seconds
         self._objectives = predictor.study.objectives
 
     def score(self, choices: Choices) -> Score:
@@ -86,16 +90,19 @@ class Shortlist:
         return choices
 
     def effects(self, choices: Choices) -> list[KnobEffect]:
+        """Of every knob, or of none if time ran out."""
         further = (name for name in (*LEVERS, "tensor_parallel") if name in choices)
         levers = [name for name in further if len(self._space.values[name]) > 1]
-        return [self._effect(choices, knob) for knob in (*KNOBS, *levers)]
+        effects = [self._effect(choices, knob) for knob in (*KNOBS, *levers)]
+        return list(filter(None, effects)) if all(effects) else []
 
-    def _effect(self, choices: Choices, knob: str) -> KnobEffect:
+    def _effect(self, choices: Choices, knob: str) -> KnobEffect | None:
         if knob not in choices:
             return KnobEffect(knob=knob, status="unused")
         if len(self._space.values[knob]) == 1:
             return KnobEffect(knob=knob, status="pinned")
-        ranks = [self.rank(other) for other in self._sweep(choices, knob)]
+        if not (ranks := [self.rank(other) for other in self._sweep(choices, knob)]):
+            return None
         merits = [merit for _, merit in ranks]
         spread = 1 - min(merits) / max(merits) if max(merits) else 0
         decides = len({violation < 0 for violation, _ in ranks}) > 1
@@ -105,7 +112,9 @@ class Shortlist:
         return effect
 
     def _sweep(self, choices: Choices, name: str) -> list[Choices]:
-        values = self._space.values[name] if name in choices else []
+        values = (
+            self._space.values[name] if name in choices and time.monotonic() < self._end else []
+        )
         return [self._space.complete(choices | {name: value}) for value in values]
 
     def _distinct(self, candidates: list[Choices]) -> list[Choices]:

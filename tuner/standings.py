@@ -1,76 +1,20 @@
-"""The finalists' measurements so far, and what they show."""
+"""What the finalists' measurements show: the verdict, the winner, and whether to measure on."""
 
 import math
-from dataclasses import dataclass, field
-from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from runtime.config import EngineConfig
-from runtime.step import PHASES
 from tuner import statistics
-from tuner.result import Equality, Finalist, Interval, Verdict
-from tuner.runs import Run
-from tuner.scoring import Score, cannot_run, pooled_counters, ratio_terms, score
-from tuner.space import Choices
+from tuner.arm import Arm
+from tuner.result import Interval, Verdict
+from tuner.scoring import ratio_terms
 from tuner.spec import Study
 
 # Looking after every round gives chance many tries, so stopping asks for more than reporting does.
 _STOPPING_CONFIDENCE = 0.99
 _ROUNDS_TO_STOP = 6
 _NEGLIGIBLE = 0.01  # a smaller difference is a tie, however sure
-
-
-@dataclass
-class Arm:
-    choices: Choices
-    config: EngineConfig
-    complexity: tuple[int, ...]
-    predicted: Score  # before it was first measured
-    # Replay says that its queue grows under sustained load, which short rounds cannot show.
-    overloaded: bool = False
-    rounds: list[list[Run]] = field(default_factory=list)  # a run for each load
-    failure: str | None = None  # why it could not run
-    equality: Equality = field(default_factory=Equality)
-    flags: dict[str, Any] = field(default_factory=dict)  # as a Finalist's
-    current: bool = False
-    again: list[list[Run]] = field(default_factory=list)  # its rounds in a second launch
-
-    def launches(self, rounds: int | None) -> list[list[list[Run]]]:
-        return [each[:rounds] for each in (self.rounds, self.again) if each]
-
-    def measured(self, study: Study, rounds: int | None = None) -> Score:
-        if self.failure or not self.rounds:
-            return cannot_run(study)
-        result = score(study, list(zip(*chain(*self.launches(rounds)), strict=True)))
-        if self.overloaded:
-            result.constraints["growing queue (predicted)"] = 1
-        return result
-
-    def finalist(self, study: Study, rounds: int | None) -> Finalist:
-        objective, runs = study.objectives[0], list(chain(*chain(*self.launches(rounds))))
-        entry = Finalist(
-            config=self.config.as_dict(),
-            flags=self.flags,
-            current=self.current,
-            predicted=self.predicted.values[objective],
-            predicted_figures=self.predicted.loads,
-            measured=None,
-            unmet=[self.failure] if self.failure else [],
-            equality=self.equality,
-        )
-        if runs and not self.failure:
-            measured, counters = self.measured(study, rounds), pooled_counters(runs)
-            entry.measured, entry.measured_figures = measured.values[objective], measured.loads
-            entry.rounds, entry.unproven = len(self.rounds[:rounds]), measured.unproven
-            entry.unmet = [name for name, value in measured.constraints.items() if value > 0]
-            seconds = np.sum([run.phase_seconds for run in runs], axis=0).tolist()
-            entry.measured_seconds = dict(zip(PHASES, seconds, strict=True)) if any(seconds) else {}
-            entry.measured_acceptance_by_position = np.divide(
-                counters.accepted_per_position, counters.drafted_per_position
-            ).tolist()
-        return entry
 
 
 class Standing(NamedTuple):
@@ -95,60 +39,78 @@ def judge(study: Study, arms: list[Arm]) -> Standing:
     rounds = min((len(arm.rounds) for arm in able), default=0)
     if not rounds:
         return Standing("unconfirmed", arms[0], Interval(), 0, settled=False)
-    able.sort(key=lambda arm: arm.complexity)
-    launches = [_tables(study, arm, rounds) for arm in able]
-    table = np.array([each.mean(0) for each in launches])
-    drift = max(statistics.drift(each) for each in launches)
-    scores = [arm.measured(study, rounds) for arm in able]
+    return _Field(study, sorted(able, key=lambda arm: arm.complexity), rounds).standing()
 
-    def side(speculative: bool) -> list[int]:
-        """The feasible configs of one kind, or else the one that came closest."""
-        kind = [i for i, arm in enumerate(able) if (arm.config.draft != "none") == speculative]
-        least = min((scores[i].violation for i in kind), default=0)
-        return [i for i in kind if scores[i].violation == least]
 
-    plain, drafted = side(False), side(True)
-    leaders = [statistics.pick(table, group) for group in (plain, drafted) if group]
-    ratio = strict = Interval(value=1, low=1, high=1) if plain else Interval()
-    if plain and drafted:
-        pair = statistics.held_out(table, drafted), statistics.held_out(table, plain)
-        ratio = statistics.speedup(*pair, drift=drift)
-        strict = statistics.speedup(*pair, _STOPPING_CONFIDENCE, drift)
+class _Field:
+    """Arms with the same rounds, simplest first. Within it, an arm is named by its place."""
 
-    feasible = [i for i in leaders if not scores[i].violation]
-    verdict: Verdict
-    if len(feasible) == 2:
-        faster = (ratio.value or 0) > 1
-        decided = statistics.separated(ratio) and abs(math.log(ratio.value or 1)) > _NEGLIGIBLE
-        verdict = "tie" if not decided else "speculate" if faster else "no_speculation"
-        best = feasible[faster and (decided or rounds < statistics.MIN_ROUNDS)]
-    else:
-        best = min(leaders, key=lambda i: scores[i].violation)
-        verdict = (
-            "infeasible" if not feasible else "speculate" if best in drafted else "no_speculation"
+    def __init__(self, study: Study, arms: list[Arm], rounds: int) -> None:
+        self._arms, self._rounds = arms, rounds
+        launches = [_tables(study, arm, rounds) for arm in arms]
+        self._table = np.array([each.mean(0) for each in launches])
+        self._drift = max(map(statistics.drift, launches))
+        self._scores = [arm.measured(study, rounds) for arm in arms]
+        self._plain, self._drafted = self._side(speculative=False), self._side(speculative=True)
+        self._baseline, self._contender = (
+            statistics.pick(self._table, side) if side else None
+            for side in (self._plain, self._drafted)
         )
-    if rounds < statistics.MIN_ROUNDS or (feasible and scores[best].unproven):
-        verdict = "unconfirmed"
+        self._leaders = [i for i in (self._baseline, self._contender) if i is not None]
+        self._feasible = [i for i in self._leaders if not self._scores[i].violation]
 
-    rivals = [i for i in (drafted if best in drafted else []) if i != best]
-    apart = [statistics.speedup(table[best], table[i]) for i in rivals]
-    settled = (
-        rounds >= _ROUNDS_TO_STOP
-        and not any(scores[i].unproven for i in leaders)
-        and (len(feasible) < 2 or statistics.separated(strict) or _within_tie(strict))
-        and all(
+    def standing(self) -> Standing:
+        arms, speedup = self._arms, self._speedup(0.95)
+        verdict, best = self._verdict(speedup)
+        if self._rounds < statistics.MIN_ROUNDS or (self._feasible and self._scores[best].unproven):
+            verdict = "unconfirmed"
+        sides = [None if i is None else arms[i] for i in (self._contender, self._baseline)]
+        gains = (
+            statistics.speedup(self._table[best], self._table[i], drift=self._drift * (i != best))
+            for i, arm in enumerate(arms)
+            if arm.current
+        )
+        settled, gain = self._settled(best), next(gains, None)
+        return Standing(
+            verdict, arms[best], speedup, self._rounds, settled, sides[0], sides[1], gain
+        )
+
+    def _side(self, speculative: bool) -> list[int]:
+        """The feasible configs of one kind, or else the one that came closest."""
+        kind = [
+            i for i, arm in enumerate(self._arms) if (arm.config.draft != "none") == speculative
+        ]
+        least = min((self._scores[i].violation for i in kind), default=0)
+        return [i for i in kind if self._scores[i].violation == least]
+
+    def _speedup(self, confidence: float) -> Interval:
+        if not (self._plain and self._drafted):
+            return Interval(value=1, low=1, high=1) if self._plain else Interval()
+        ours, theirs = (statistics.held_out(self._table, x) for x in (self._drafted, self._plain))
+        return statistics.speedup(ours, theirs, confidence, self._drift)
+
+    def _verdict(self, speedup: Interval) -> tuple[Verdict, int]:
+        if len(self._feasible) < 2:
+            best = min(self._leaders, key=lambda i: self._scores[i].violation)
+            if not self._feasible:
+                return "infeasible", best
+            return "speculate" if best in self._drafted else "no_speculation", best
+        (baseline, contender), ratio = self._feasible, speedup.value or 1
+        if statistics.separated(speedup) and abs(math.log(ratio)) > _NEGLIGIBLE:
+            return ("speculate", contender) if ratio > 1 else ("no_speculation", baseline)
+        return "tie", contender if ratio > 1 and self._rounds < statistics.MIN_ROUNDS else baseline
+
+    def _settled(self, best: int) -> bool:
+        if self._rounds < _ROUNDS_TO_STOP or any(self._scores[i].unproven for i in self._leaders):
+            return False
+        strict = self._speedup(_STOPPING_CONFIDENCE)
+        if len(self._feasible) == 2 and not (statistics.separated(strict) or _within_tie(strict)):
+            return False
+        rivals = [i for i in self._drafted if i != best and best in self._drafted]
+        apart = (statistics.speedup(self._table[best], self._table[i]) for i in rivals)
+        return all(
             statistics.separated(x) or abs(math.log(x.value or 1)) < statistics.TIE for x in apart
         )
-    )
-    contender, baseline = (able[statistics.pick(table, g)] if g else None for g in (drafted, plain))
-    gains = (
-        statistics.speedup(table[best], table[i], drift=drift * (i != best))
-        for i, arm in enumerate(able)
-        if arm.current
-    )
-    return Standing(
-        verdict, able[best], ratio, rounds, bool(settled), contender, baseline, next(gains, None)
-    )
 
 
 def _within_tie(interval: Interval) -> bool:

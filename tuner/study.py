@@ -9,6 +9,7 @@ from typing import Generic
 
 from runtime.errors import UserError
 from tuner import __version__, insights
+from tuner.arm import Arm
 from tuner.database import remember, server_url
 from tuner.evidence import Evidence, OutOfTimeError
 from tuner.facts import Facts
@@ -22,7 +23,7 @@ from tuner.search import Search
 from tuner.shortlist import Shortlist
 from tuner.space import Choices, Space
 from tuner.spec import Study
-from tuner.standings import Arm, judge
+from tuner.standings import judge
 from tuner.store import StudyFolder, fingerprint
 from tuner.workers import Testbed, Workers
 from tuner.workload.corpus import Corpus
@@ -64,21 +65,25 @@ class StudyRun(ABC, Generic[Testbed]):
         """Ctrl-C, like the end of the budget, keeps everything and reports what is known."""
         try:
             with self.progress.deferring_interrupts(), suppress(OutOfTimeError):
-                self._record_and_profile()
-                self._confirm(self._search())
+                self._record()
+                self._profile()
+                search = self._search()
+                self._confirm(search)
         except KeyboardInterrupt:
             self.interrupted = True
-        result = self._conclude()
-        self.folder.publish(result, provenance(result))
-        self.progress.start("done", "Done", 1)
-        return result
+        return self._export()
 
     @abstractmethod
     def _meet(self, sample: Sample) -> tuple[Facts, Corpus]:
         """The engine's facts, and the prompts as it reads them."""
 
     @abstractmethod
-    def _record_and_profile(self) -> None: ...
+    def _record(self) -> None:
+        """Have the target answer the recorded prompts."""
+
+    @abstractmethod
+    def _profile(self) -> None:
+        """Learn what each draft guesses of those answers, and what steps cost."""
 
     @abstractmethod
     def _simulator(self) -> Simulator:
@@ -99,6 +104,11 @@ class StudyRun(ABC, Generic[Testbed]):
 
     def show(self, arms: list[Arm]) -> None:
         self.progress.status.finalists = [arm.finalist(self.study, None) for arm in arms]
+
+    @property
+    def _sweep_seconds(self) -> float:
+        """For polishing the finalists, and again for explaining the winner's knobs."""
+        return max(0.1 * self.study.seconds, 10)
 
     @property
     def _ledger_file(self) -> str:
@@ -132,6 +142,9 @@ class StudyRun(ABC, Generic[Testbed]):
         study, predictor, base = self.study, self._fit(), self.facts.base
         sampled = any(prompt.params.temperature for prompt in self.corpus.recorded)
         space = Space(study, base, study.workload.largest_batch(base.max_batch), sampled)
+        for note in insights.overload_notes(predictor):
+            self.notes.append(note)
+            self.progress.say(note)
         self.progress.start("search", "Searching by replay", study.search.trials)
         search = self.search = Search(self.folder, self.name, space, predictor, self._server)
         remember(self.folder, self.name, self._server, self.progress.status.source)
@@ -151,13 +164,19 @@ class StudyRun(ABC, Generic[Testbed]):
         return go_on
 
     def _shortlist(self, search: Search) -> list[Choices]:
-        shortlist = Shortlist(search.space, search.predictor)
+        shortlist = Shortlist(search.space, search.predictor, self._sweep_seconds)
         finalists = shortlist.finalists(list(search.tried.values()), self.study.search.finalists)
         if not finalists:
             raise UserError("No config of this search fits in `memory`; raise it.")
         for choices in finalists:
             search.add(choices)
         return finalists
+
+    def _export(self) -> Result:
+        result = self._conclude()
+        self.folder.publish(result, provenance(result))
+        self.progress.start("done", "Done", 1)
+        return result
 
     def _conclude(self) -> Result:
         study, facts, ledger = self.study, self.facts, self.ledger
@@ -184,7 +203,7 @@ class StudyRun(ABC, Generic[Testbed]):
             result.speedup_over_current = standing.over_current
             result.finalists = [arm.finalist(study, standing.rounds or None) for arm in ledger.arms]
             if self.search:
-                insights.explain(result, standing, self.search)
+                insights.explain(result, standing, self.search, self._sweep_seconds)
         result.seconds = ledger.seconds = ledger.seconds + time.time() - self._started
         self.save()
         return result

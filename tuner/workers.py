@@ -27,8 +27,8 @@ class Workers(Generic[Testbed]):
         prefer: str | None = None,
     ) -> None:
         """A worker takes the next item when it is free. If it is lost, another starts that item
-        again, so `work` stores nothing until it has finished with its testbed. No two calls run at
-        once, but while they wait for their testbeds. The worker named `prefer` does all, if it can.
+        again, so `work` stores nothing until it has finished with its testbed. Calls overlap only
+        while they wait for their testbeds. The worker named `prefer` does all, if it can.
         """
         for item in items:
             work(self._testbed, item)

@@ -1,1 +1,1 @@
-"""Where draft tokens come from. Only `draft_model` imports torch."""
+"""Where draft tokens come from. Only `draft_model` and `tree` import torch."""

@@ -1,8 +1,10 @@
+import re
+
 import optuna
 import pytest
 
 from tests.tuner.worlds import world
-from tuner.insights import max_rate
+from tuner.insights import max_rate, overload_notes
 from tuner.search import Search
 from tuner.shortlist import Shortlist
 from tuner.space import Space
@@ -87,6 +89,25 @@ def test_several_objectives_give_a_front(tmp_path):
         assert not any(
             other["throughput"] > x["throughput"] and other["latency"] < x["latency"] for x in front
         )
+
+
+def test_an_overload_is_named_with_a_load_that_fits(tmp_path):
+    (tmp_path / "t.csv").write_text("timestamp\n" + "\n".join(str(n / 50) for n in range(2000)))
+    for kind, value, key in (("rate", 50, "rate"), ("trace", f"{tmp_path}/t.csv", "time_scale")):
+        swamped = world(workload={kind: value})
+        (note,), (load,) = overload_notes(swamped), swamped.study.workload.loads
+        assert {len(window.jobs) for window in swamped.windows(load)} == {120}
+        assert swamped.predict(swamped.base).constraints["growing queue"] > 0
+        eased = world(workload={kind: value, key: re.search(f"`{key}: (.*?)`", note)[1]})
+        assert eased.utilisation(eased.study.workload.loads[0]) == pytest.approx(0.5, abs=0.02)
+        assert (overload_notes(eased), eased.predict(eased.base).violation) == ([], 0)
+
+
+def test_out_of_time_the_finalists_come_unpolished_from_the_trials(tmp_path):
+    search, _, (_, polished, _) = searched(tmp_path, world(), trials=3)
+    hurried = Shortlist(search.space, search.predictor, seconds=0)
+    _, best = hurried.finalists(list(search.tried.values()), 2)
+    assert (polished["k"], best["k"], hurried.effects(best)) == (7, 4, [])  # 4 is the default
 
 
 def test_the_highest_rate_is_where_the_slo_starts_to_fail():

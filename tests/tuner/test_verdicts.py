@@ -2,12 +2,13 @@ import numpy as np
 import pytest
 
 from tuner import statistics
+from tuner.arm import Arm
 from tuner.result import Difference
 from tuner.runs import Run, Served
 from tuner.scoring import cannot_run, score
 from tuner.space import complexity
 from tuner.spec import Study
-from tuner.standings import Arm, judge
+from tuner.standings import judge
 
 STUDY = Study(target="t")
 WITH_SLO = STUDY.replace(slo={"e2e_p95": "1s"})
@@ -54,6 +55,14 @@ def test_a_config_that_changed_an_answer_or_ran_out_of_memory_cannot_win():
     field[3].equality.add(Difference(position=3, margin=2, tolerance=0.1, fault=True))
     field[2].failure = "out of memory"
     assert judge(STUDY, field).best is field[1]
+
+
+def test_a_trees_acceptance_ends_at_its_depth():
+    (_, arm) = arms([2, 1], rounds=1)
+    arm.config = arm.config.replace(k=4, tree_depth=2)
+    counters = arm.rounds[0][0].counters
+    counters.by_drafted[4], counters.by_accepted[:3] = 4, [1, 2, 1]
+    assert arm.finalist(STUDY, None).measured_acceptance_by_position == [0.75, 0.25]
 
 
 def test_measuring_goes_on_while_the_interval_is_wide():

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from runtime.errors import BudgetError
+from tuner.arm import Arm
 from tuner.ledger import Round
 from tuner.result import Equality
 from tuner.runs import Run
-from tuner.standings import Arm, judge
+from tuner.standings import judge
 from tuner.statistics import MIN_ROUNDS
 from tuner.study import StudyRun
 from tuner.workload.traffic import Window

@@ -40,26 +40,14 @@ class BuiltinRun(StudyRun["Testbed"]):
     def _meet(self, sample: Sample) -> tuple[Facts, Corpus]:
         return self.workers.call(lambda testbed: testbed.meet(self.study, sample))
 
-    def _record_and_profile(self) -> None:
-        study, facts, prompts = self.study, self.facts, self.corpus.recorded
-        models = [name for name in study.drafts if is_model(name)]
-        setting = (
-            facts.hardware,
-            facts.revisions[study.target],
-            facts.base.model_dump(include={"dtype", "kernels", "draft_quantization"}),
-        )
-        recording = self._recording(setting)
-        (answers,) = self.evidence.gather([recording])
-        readings = [self._reading(recording, answers, draft) for draft in models]
-        ranked = list(product(study.ranks, ("none", *models)))
-        profiles = [self._profiling(setting, *each) for each in ranked]
-        values = self.evidence.gather(readings + profiles)
-        self._record = Record(prompts, answers, dict(zip(models, values, strict=False)))
-        self._profiles: list[tuple[int, Profile]] = [
-            (ranks, each) for (ranks, _), each in zip(ranked, values[len(models) :], strict=True)
-        ]
+    @property
+    def _setting(self) -> tuple:
+        """What every record and profile depends on."""
+        facts = self.facts
+        numbers = facts.base.model_dump(include={"dtype", "kernels", "draft_quantization"})
+        return facts.hardware, facts.revisions[self.study.target], numbers
 
-    def _recording(self, setting: object) -> Piece:
+    def _record(self) -> None:
         prompts = self.corpus.recorded
         tail = _USUAL_TAIL if self.study.largest_k <= _USUAL_TAIL else MAX_K
 
@@ -68,13 +56,25 @@ class BuiltinRun(StudyRun["Testbed"]):
             self.ledger.timings += testbed.take_timings()
             return answers
 
-        key = setting, [(prompt.tokens, prompt.params) for prompt in prompts], tail
+        self._key = self._setting, [(prompt.tokens, prompt.params) for prompt in prompts], tail
+        task = f"Recording {len(prompts)} answers"
         tokens = sum(prompt.params.max_tokens or 0 for prompt in prompts)
-        return Piece(
-            "record", f"Recording {len(prompts)} answers", tokens, key, list[Answer], answer
-        )
+        piece = Piece("record", task, tokens, self._key, list[Answer], answer)
+        (self._answers,) = self.evidence.gather([piece])
 
-    def _reading(self, recording: Piece, answers: list[Answer], draft: str) -> Piece:
+    def _profile(self) -> None:
+        models = list(filter(is_model, self.study.drafts))
+        ranked = list(product(self.study.ranks, ("none", *models)))
+        pieces = [*map(self._reading, models), *(self._profiling(*each) for each in ranked)]
+        values = self.evidence.gather(pieces)
+        self._guesses = dict(zip(models, values, strict=False))
+        self._profiles: list[tuple[int, Profile]] = [
+            (ranks, each) for (ranks, _), each in zip(ranked, values[len(models) :], strict=True)
+        ]
+
+    def _reading(self, draft: str) -> Piece:
+        answers = self._answers
+
         def guess(testbed: "Testbed") -> list[Guesses]:
             guesses = []
             for prompt, answer in zip(self.corpus.recorded, answers, strict=True):
@@ -82,12 +82,12 @@ class BuiltinRun(StudyRun["Testbed"]):
                 self.progress.advance()
             return guesses
 
-        key = recording.key, answers, self.facts.revisions[draft]
+        key = self._key, answers, self.facts.revisions[draft]
         return Piece(
             "record", f"Reading them with {draft}", len(answers), key, list[Guesses], guess
         )
 
-    def _profiling(self, setting: object, ranks: int, draft: str) -> Piece:
+    def _profiling(self, ranks: int, draft: str) -> Piece:
         # Sampling costs what the dearest request of a batch makes it cost.
         asked = [prompt.params for prompt in self.corpus.recorded]
         params = SamplingParams(
@@ -99,7 +99,7 @@ class BuiltinRun(StudyRun["Testbed"]):
         def profile(testbed: "Testbed") -> Profile:
             return Profile(*testbed.traits(ranks), testbed.profile(draft, params))
 
-        key = setting, params, ranks, draft, self.facts.revisions.get(draft)
+        key = self._setting, params, ranks, draft, self.facts.revisions.get(draft)
         task = f"Profiling {self.study.target if draft == 'none' else draft}"
         return Piece("profile", task + f" on {ranks} ranks" * (ranks > 1), 1, key, Profile, profile)
 
@@ -112,7 +112,8 @@ class BuiltinRun(StudyRun["Testbed"]):
             return Machine(CostModel.fit(timings, profiles[0].padded), sizes, profiles[0].overlaps)
 
         first, *others = self.study.ranks
-        return Simulator(self._record, *machine(first), sharded={n: machine(n) for n in others})
+        record = Record(self.corpus.recorded, self._answers, self._guesses)
+        return Simulator(record, *machine(first), sharded={n: machine(n) for n in others})
 
     def _confirm(self, search: Search) -> None:
         ledger, rounds = self.ledger, Rounds(self)
@@ -147,7 +148,7 @@ class BuiltinRun(StudyRun["Testbed"]):
 
     def _newcomers(self, search: Search) -> list[Choices]:
         """With and without speculation, a config that the corrected model puts clearly first."""
-        shortlist, newcomers = Shortlist(search.space, search.predictor), []
+        shortlist, newcomers = Shortlist(search.space, search.predictor, self._sweep_seconds), []
         for plain in (True, False):
             arms = [arm for arm in self.ledger.arms if (arm.config.draft == "none") == plain]
             failed = [arm.choices for arm in arms if arm.failure]

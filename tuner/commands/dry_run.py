@@ -13,9 +13,10 @@ from runtime.ports import bind
 from runtime.units import round_size
 from tuner.commands.run import check_study
 from tuner.commands.testbeds import RunOptions, builtin_testbed
-from tuner.spec import Study
+from tuner.spec import Load, Study, Workload
 from tuner.workload.corpus import build_corpus
 from tuner.workload.prompts import Sample
+from tuner.workload.traces import read_trace
 from tuner.workload.traffic import trace_notes
 
 
@@ -24,13 +25,23 @@ def dry_run(path: Path | None, options: RunOptions) -> None:
     sample = check_study(study, options)
     if options.dashboard_port:
         bind("127.0.0.1", options.dashboard_port).close()
-    loads = ", ".join(map(str, study.workload.loads))
+    loads = ", ".join(_load_text(load, study.workload) for load in study.workload.loads)
     lines = [
         f"Workload: {sample.requests:,} prompts; {loads}.",
         f"Drafts: {', '.join(study.drafts)}.",
     ]
     lines += _outside(study, options) if study.engine.outside else _builtin(study, sample, options)
     print("\n".join([*lines, "The study is ready to run."]))
+
+
+def _load_text(load: Load, workload: Workload) -> str:
+    if load.kind != "trace":
+        return str(load)
+    trace = read_trace(load.value)
+    sides = trace.input_tokens, trace.output_tokens
+    read, written = (side.mean() * workload.length_scale for side in sides)
+    lengths = f" of {read:.0f} tokens in and {written:.0f} out" * bool(read and written)
+    return f"{load} (on average {trace.rate / workload.time_scale:.3g} requests/s{lengths})"
 
 
 def _builtin(study: Study, sample: Sample, options: RunOptions) -> list[str]:

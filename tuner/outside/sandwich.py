@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from itertools import chain, compress
 
+from tuner.arm import Arm
 from tuner.evidence import Piece
 from tuner.ledger import Round
 from tuner.outside import equality
@@ -15,7 +16,7 @@ from tuner.runs import Run
 from tuner.scoring import pooled_counters, requests_to_prove
 from tuner.shortlist import LEAST_DRAFTING
 from tuner.space import label
-from tuner.standings import Arm, judge
+from tuner.standings import judge
 from tuner.statistics import MIN_ROUNDS
 from tuner.study import StudyRun
 from tuner.workload.traffic import Window

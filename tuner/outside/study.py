@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 from runtime.config import KNOBS, MAX_BATCH, MAX_CHUNK, EngineConfig, is_model
+from tuner.arm import Arm
 from tuner.engines.adapter import Report
 from tuner.engines.files import BASE_FILE, BaseFile
 from tuner.evidence import Piece
@@ -22,7 +23,6 @@ from tuner.replay.simulator import Simulator
 from tuner.result import Result
 from tuner.search import Search
 from tuner.space import Choices
-from tuner.standings import Arm
 from tuner.study import StudyRun
 from tuner.workload.corpus import Corpus
 from tuner.workload.prompts import Sample
@@ -69,8 +69,8 @@ class OutsideRun(StudyRun[Testbed]):
         )
         return Facts(config, hardware, base.revisions, {base.engine: report.version}), corpus
 
-    def _record_and_profile(self) -> None:
-        """One launch without speculation, then one for each draft model."""
+    def _record(self) -> None:
+        """In one launch without speculation, whose steps are also timed."""
         self.folder.write(f"studies/{self.name}/{BASE_FILE}", BaseFile, self._launches.base)
         study, base, prompts = self.study, self.facts.base, self.corpus.recorded
         self._batch = study.workload.largest_batch(base.max_batch)
@@ -85,12 +85,15 @@ class OutsideRun(StudyRun[Testbed]):
 
             return self._launches.run(testbed, base, {}, work)
 
-        key = self._setting, prompts, self._batch, self._k
+        self._key = self._setting, prompts, self._batch, self._k
         task = f"Recording {len(prompts)} answers, and timing steps"
-        piece = Piece("record", task, 2, key, tuple[list[Answer], Calibration], record)
+        piece = Piece("record", task, 2, self._key, tuple[list[Answer], Calibration], record)
         ((self._answers, self._calibration),) = self.evidence.gather([piece])
-        models = list(filter(is_model, study.drafts))
-        surveys = self.evidence.gather([self._survey(draft, key) for draft in models])
+
+    def _profile(self) -> None:
+        """In one launch for each draft model."""
+        models = list(filter(is_model, self.study.drafts))
+        surveys = self.evidence.gather(list(map(self._survey, models)))
         self._surveys: dict[str, Survey] = dict(zip(models, surveys, strict=True))
         self.notes += [f"{survey.failure}." for survey in surveys if survey.failure]
 
@@ -103,7 +106,7 @@ class OutsideRun(StudyRun[Testbed]):
         rest = [index for group in groups[_MOST_GROUPS - 1 :] for index in group]
         return groups[: _MOST_GROUPS - 1] + [rest] * bool(rest)
 
-    def _survey(self, draft: str, key: object) -> Piece:
+    def _survey(self, draft: str) -> Piece:
         config, prompts = self.facts.base.replace(draft=draft, k=self._k), self.corpus.recorded
         cut_short, groups = not self._launches.base.adapter.drafts_ahead, self._groups()
 
@@ -132,7 +135,7 @@ class OutsideRun(StudyRun[Testbed]):
                 return Survey(failure=str(error))
 
         task = f"Counting acceptance and timing steps with {draft}"
-        return Piece("profile", task, len(groups) + 1, (key, draft), Survey, survey)
+        return Piece("profile", task, len(groups) + 1, (self._key, draft), Survey, survey)
 
     def _simulator(self) -> Simulator:
         report, adapter = self._report, self._launches.base.adapter

@@ -9,6 +9,7 @@ from typing import Any
 from runtime.config import EngineConfig
 from runtime.errors import BudgetError
 from tuner.replay.simulator import Simulator
+from tuner.runs import Run
 from tuner.scoring import Score, cannot_run, requests_to_prove, score
 from tuner.spec import Load, Study
 from tuner.workload.traces import read_trace
@@ -16,6 +17,7 @@ from tuner.workload.traffic import Window, make_window
 
 # Long enough to show a queue growing, and short enough for a trial to take milliseconds.
 _OPEN_LOOP_REQUESTS = 120, 1000
+_HOPELESS = 4  # a utilisation at which the shortest window shows that for every config
 _TRACE_WINDOWS = 3
 _KEPT_VARIANTS = 32
 
@@ -92,13 +94,14 @@ class Predictor:
         """About how many requests run at once, were each as quick as it is alone."""
         if load.kind == "concurrency":
             return load.value
-        study, prompts = self.study, self.simulator.record.prompts
-        window = make_window(load, study.workload, prompts, self.context, 16, 0, study.seed)
-        alone = self.simulator.run(self.plainest, Window(window.jobs, 1, window.warm_prefix))
-        rate = load.value
-        if load.kind == "trace":
-            rate = read_trace(load.value).rate / study.workload.time_scale
-        return rate * mean(request.finished - request.arrived for request in alone.served)
+        alone = self._closed(load, requests=16, concurrency=1)
+        return self._rate(load) * mean(each.finished - each.arrived for each in alone.served)
+
+    def utilisation(self, load: Load) -> float:
+        """The requests that arrive under `load`, over the most served without speculation."""
+        seats = self.base.max_batch
+        full = self._closed(load, requests=max(2 * seats, 32), concurrency=seats)
+        return self._rate(load) * full.seconds / max(len(full.served), 1)
 
     @property
     def plainest(self) -> EngineConfig:
@@ -109,4 +112,16 @@ class Predictor:
         if load.kind == "concurrency":
             return max(len(self.simulator.record.prompts), 4 * load.value)
         least, most = _OPEN_LOOP_REQUESTS
-        return min(max(least, round(20 * self.in_flight(load))), most)
+        size = min(max(least, round(20 * self.in_flight(load))), most)
+        return least if size > least and self.utilisation(load) > _HOPELESS else size
+
+    def _rate(self, load: Load) -> float:
+        if load.kind == "trace":
+            return read_trace(load.value).rate / self.study.workload.time_scale
+        return load.value
+
+    def _closed(self, load: Load, requests: int, concurrency: int) -> Run:
+        """The requests of `load`, sent as others finish and not on its schedule."""
+        study, prompts = self.study, self.simulator.record.prompts
+        window = make_window(load, study.workload, prompts, self.context, requests, 0, study.seed)
+        return self.simulator.run(self.plainest, replace(window, concurrency=concurrency))

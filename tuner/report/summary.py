@@ -1,6 +1,6 @@
 """A result in plain words."""
 
-from runtime.config import KNOBS, EngineConfig
+from runtime.config import KNOBS, LEVERS, EngineConfig
 from tuner.result import Finalist, Interval, KnobEffect, Result
 from tuner.scoring import UNITS
 from tuner.space import label
@@ -79,7 +79,10 @@ def _knob_text(effect: KnobEffect, value: object) -> str:
 
 def knob_lines(result: Result) -> list[str]:
     if not result.knobs:
-        return [f"{knob}: {result.best[knob]}" for knob in KNOBS]
+        unused = set() if result.engine == "builtin" else {"verify_chunk", "draft_kv_share"}
+        unused |= {"k", "draft_kv_share"} if result.best["draft"] == "none" else set()
+        knobs = (knob for knob in (*KNOBS, *LEVERS) if knob in result.best.keys() - unused)
+        return [f"{knob}: {result.best[knob]}" for knob in knobs]
     (draft, *effects), best = result.knobs, dict(EngineConfig.parse(result.best))
     used = [effect for effect in effects if effect.status != "unused"]
     return [
