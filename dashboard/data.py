@@ -11,9 +11,9 @@ import streamlit as st
 from tuner import progress
 from tuner.database import pointer_file
 from tuner.replay.predictor import Predictor
-from tuner.report.findings import Findings, trial_frame
+from tuner.report.findings import Findings
+from tuner.report.trial_table import trial_table
 from tuner.store import StudyFolder
-from tuner.trials import read_trials
 from tuner.watch import history
 
 
@@ -46,7 +46,7 @@ class _GrowingTrials:
                 replaced = not served and now[1] < self._stamp[1]
                 known = pd.DataFrame() if replaced else self._frame
                 after = int(known["trial"].iloc[-1]) if len(known) else -1
-                new = trial_frame(read_trials(self._folder, self._name, after))
+                new = trial_table(self._folder, self._name, after)
                 self._frame, self._stamp = pd.concat([known, new], ignore_index=True), now
             return self._frame
 
@@ -77,18 +77,13 @@ class CachedFindings(Findings):
 
     @property
     def version(self) -> tuple:
-        """It changes when anything but the progress bar would."""
-        folder = self.folder
-        files = folder.path / self.predictor_file, folder.path / history.FILE
-        rounds = [finalist.rounds for finalist in self.finalists]
-        return (
-            self.name,
-            bool(self.result),
-            self.measuring,
-            rounds,
-            len(self.trials),
-            *map(stamp, files),
-        )
+        """Of what the study's charts show. They wait for measuring to end, as drawing slows it."""
+        fitted = None if self.measuring else stamp(self.folder.path / self.predictor_file)
+        return self.name, bool(self.result), len(self.trials), fitted
+
+    @property
+    def watch_version(self) -> tuple:
+        return bool(self.result), stamp(self.folder.path / history.FILE)
 
 
 def load() -> CachedFindings:

@@ -17,9 +17,16 @@ _REFRESH_SECONDS, _WHILE_MEASURING_SECONDS = 1, 5
 
 
 def conclusion(sentence: str) -> None:
-    st.html(
-        f'<p class="conclusion" style="font-size:1.3rem;font-weight:600">{escape(sentence)}</p>'
-    )
+    style = "font-size:1.3rem;font-weight:600;margin:0"
+    st.html(f'<p class="conclusion" style="{style}">{escape(sentence)}</p>')
+
+
+def heading(title: str) -> None:
+    st.html(f'<h2 style="font-size:1.1rem;padding:0;margin:0">{escape(title)}</h2>')
+
+
+def caption(note: str) -> None:
+    st.html(f'<p class="caption" style="opacity:.7;font-size:.9rem;margin:0">{escape(note)}</p>')
 
 
 def lines(items: list[str]) -> None:
@@ -78,16 +85,20 @@ def entry(label: str, key: str, default: str, hint: str = "") -> str:
     return st.text_input(label, key=key, on_change=remember, placeholder=hint, max_chars=400)
 
 
-def follow(shown: CachedFindings, draw: Callable[[CachedFindings], None] = lambda _: None) -> None:
-    """Keep looking at the folder, and redraw the whole page only if it has news. Both take
-    processor time from a study on this machine, so looks are rare while it measures finalists."""
-    version, first = shown.version, True
+def follow(
+    shown: CachedFindings,
+    draw: Callable[[CachedFindings], None] = lambda _: None,
+    version: Callable[[CachedFindings], object] = lambda findings: findings.version,
+) -> None:
+    """Keep looking at the folder, and redraw the whole page only if its `version` changes. Both
+    take processor time from a study on this machine, so looks are rare while it measures."""
+    drawn, first = (shown.measuring, version(shown)), True
 
     @st.fragment(run_every=_WHILE_MEASURING_SECONDS if shown.measuring else _REFRESH_SECONDS)
     def poll() -> None:
         nonlocal first
         now = shown if first else load()
-        if not first and now.version != version:
+        if not first and (now.measuring, version(now)) != drawn:
             st.rerun()
         first = False
         draw(now)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from tuner.search import Search
 
 _RATE_STEPS = 8
+_UNSTEADY = 1.2
 _COMFORTABLE = 0.5  # a utilisation
 
 
@@ -126,6 +127,11 @@ def explain(result: Result, standing: Standing, search: "Search", seconds: float
                 arm.finalist(study, standing.rounds), study.price_per_hour
             )
             result.measured_cost_per_million_tokens[side] = cost
+    if standing.drift > _UNSTEADY:
+        result.notes.append(
+            f"The baseline's two launches were {standing.drift:.2f}x apart on the same requests, "
+            "so these times are no steadier than that. Is something else using this machine?"
+        )
     if result.objective == "throughput" and (study.workload.rate or study.workload.trace):
         result.notes.append(
             "Below saturation, arrivals set the throughput of every config; `objective: latency` "

@@ -7,7 +7,7 @@ from runtime.config import KNOBS, LEVERS
 from tuner.replay.predictor import Predictor
 from tuner.result import KnobEffect
 from tuner.scoring import Score
-from tuner.space import Choices, Space
+from tuner.space import NEVER, Choices, Space
 
 # A predicted gain smaller than this does not move a knob from its default.
 _WORTH_A_CHANGE = 0.005
@@ -83,8 +83,11 @@ class Shortlist:
                 break
         violation, merit = self.rank(choices, objective)
         enough = violation * (1 + _WORTH_A_CHANGE), merit * (1 - _WORTH_A_CHANGE)
-        for name in [name for name in choices if name not in fixed]:
-            plainer = self._space.complete(choices | {name: self._space.defaults[name]})
+        changes = [{name: self._space.defaults[name]} for name in choices if name not in fixed]
+        if "busy_k" in choices:  # a schedule may do as well with its second k alone
+            changes.insert(0, {"k": choices["busy_k"], "busy_from": NEVER})
+        for change in changes:
+            plainer = self._space.complete(choices | change)
             if self.rank(plainer, objective) >= enough:
                 choices = plainer
         return choices

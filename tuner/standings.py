@@ -26,6 +26,7 @@ class Standing(NamedTuple):
     contender: Arm | None = None  # the best with speculation
     baseline: Arm | None = None  # the best without
     over_current: Interval | None = None
+    drift: float = 1  # the ratio between the baseline's launches, where it has two
 
 
 def judge(study: Study, arms: list[Arm]) -> Standing:
@@ -64,16 +65,27 @@ class _Field:
         verdict, best = self._verdict(speedup)
         if self._rounds < statistics.MIN_ROUNDS or (self._feasible and self._scores[best].unproven):
             verdict = "unconfirmed"
-        sides = [None if i is None else arms[i] for i in (self._contender, self._baseline)]
-        gains = (
-            statistics.speedup(self._table[best], self._table[i], drift=self._drift * (i != best))
-            for i, arm in enumerate(arms)
-            if arm.current
+        contender, baseline = (
+            None if i is None else arms[i] for i in (self._contender, self._baseline)
         )
-        settled, gain = self._settled(best), next(gains, None)
         return Standing(
-            verdict, arms[best], speedup, self._rounds, settled, sides[0], sides[1], gain
+            verdict,
+            arms[best],
+            speedup,
+            self._rounds,
+            self._settled(best),
+            contender,
+            baseline,
+            self._over_current(best),
+            math.exp(2 * self._drift),
         )
+
+    def _over_current(self, best: int) -> Interval | None:
+        for i, arm in enumerate(self._arms):
+            if arm.current:
+                drift = self._drift * (i != best)
+                return statistics.speedup(self._table[best], self._table[i], drift=drift)
+        return None
 
     def _side(self, speculative: bool) -> list[int]:
         """The feasible configs of one kind, or else the one that came closest."""

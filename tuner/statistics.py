@@ -7,7 +7,7 @@ turned so that higher is better.
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.stats import t as student
+import scipy
 
 from tuner.result import Interval
 
@@ -45,7 +45,7 @@ def speedup(
         np.tensordot(draws, theirs, 1)
     )
     error = np.hypot(resampled.std() * np.sqrt(rounds / (rounds - 1)), drift)
-    reach = min(student.ppf((1 + confidence) / 2, rounds - 1) * error, 50)
+    reach = min(scipy.stats.t.ppf((1 + confidence) / 2, rounds - 1) * error, 50)
     return Interval(value=np.exp(centre), low=np.exp(centre - reach), high=np.exp(centre + reach))
 
 

@@ -3,7 +3,7 @@
 import streamlit as st
 
 from dashboard.data import load
-from dashboard.widgets import choice, conclusion, follow, grid
+from dashboard.widgets import choice, conclusion, follow, grid, heading
 from tuner.report import sections
 from tuner.report.answers import coloured_answer
 from tuner.space import short_name
@@ -15,7 +15,7 @@ def render() -> None:
     conclusion(section.conclusion)
     grid(section.figures)
     if predictor and lead:
-        st.subheader("One recorded answer, as replay would produce it")
+        heading("One recorded answer, as replay would produce it")
         prompts = predictor.simulator.record.prompts
         first, second = st.columns(2)
         with first:

@@ -3,15 +3,16 @@
 import streamlit as st
 
 from dashboard.data import CachedFindings, load
-from dashboard.widgets import choice, conclusion, download, entry, table
+from dashboard.widgets import choice, conclusion, download, entry, heading, table
 from runtime.config import EngineConfig
 from runtime.settings import user_path
 from tuner.engines import ENGINES
 from tuner.export import export_text
 from tuner.report.charts import finalist_names
 from tuner.report.compare import compare_studies
-from tuner.report.findings import Findings, trials_csv
+from tuner.report.findings import Findings
 from tuner.report.summary import provenance
+from tuner.report.trial_table import trials_csv
 from tuner.result import Result
 from tuner.store import yaml_text
 
@@ -26,7 +27,7 @@ def render() -> None:
         download(
             f"Download all {len(trials):,} trials as CSV", lambda: trials_csv(trials), "trials.csv"
         )
-    st.subheader("Compare with another study")
+    heading("Compare with another study")
     if other := entry("Its folder", "other", "").strip():
         table(compare_studies(findings, Findings.of(user_path(other))))
 
@@ -50,8 +51,8 @@ def _render_config(findings: CachedFindings, result: Result) -> None:
             export_text(findings, adapter, config, finalists[index].flags),
         )
     with top:
-        standing = "as it was measured" if engine == result.engine else "unverified on that engine"
-        conclusion(f"This is {names[index]}, for {engine}, {standing}.")
+        standing = "Measured" if engine == result.engine else "Not measured"
+        conclusion(f"{standing} on the {engine} engine: {names[index]}.")
     shown = findings.base_file.hide(text) if engine == result.engine != "builtin" else text
     st.code(shown, "yaml" if name.endswith("yaml") else "bash", wrap_lines=True)
     download(f"Download {name}", text, name)

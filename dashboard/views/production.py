@@ -10,4 +10,4 @@ def render() -> None:
     section = sections.production(findings)
     conclusion(section.conclusion)
     grid(section.figures)
-    follow(findings)
+    follow(findings, version=lambda now: now.watch_version)

@@ -5,10 +5,10 @@ import time
 import streamlit as st
 
 from dashboard.data import CachedFindings, load
-from dashboard.widgets import chart, conclusion, download, follow, grid, lines
+from dashboard.widgets import caption, chart, conclusion, download, follow, grid, heading, lines
 from tuner.report import charts, sections
-from tuner.report.summary import headline, knob_lines, reasons
-from tuner.scoring import UNITS
+from tuner.report.glance import key_figures, live_lines
+from tuner.report.summary import change_lines, headline, knob_lines, reasons
 
 _PHASES = ("load", "record", "profile", "search", "confirm")
 
@@ -27,18 +27,22 @@ def render() -> None:
             chart(charts.acceptance_by_position(recorded, findings.finalists), "positions")
     if result:
         with right:
-            st.subheader("Tuned config")
+            heading("Tuned config")
             lines(knob_lines(result))
-            if findings.folder.tuned.is_file():
+            if changes := change_lines(result):
+                heading(f"To change in your {result.engine} config")
+                lines(changes)
+            if result.engine == "builtin" and findings.folder.tuned.is_file():
                 download("Download tuned.yaml", findings.folder.tuned.read_bytes(), "tuned.yaml")
-        st.subheader("Why")
+        heading("Why")
         lines(reasons(result) + result.notes)
 
 
 def _render_progress(findings: CachedFindings) -> None:
     status = findings.status
-    if findings.result:
-        conclusion(f"{findings.title}. {headline(findings.result)}")
+    if result := findings.result:
+        conclusion(headline(result))
+        caption(f"{findings.title} on {result.hardware}, with the {result.engine} engine.")
     elif not status:
         conclusion(f"No study in {findings.folder.path} yet. Start one with: tuner run --out DIR")
     elif not status.running:
@@ -48,26 +52,10 @@ def _render_progress(findings: CachedFindings) -> None:
         left = max(status.deadline - time.time(), 0)
         phase = f"Phase {_PHASES.index(status.phase) + 1} of {len(_PHASES)}: {status.phase}"
         st.progress(status.done / status.total, phase + f", at most {left:.0f} s left" * bool(left))
-        if live := status.live:
-            st.text(
-                f"Measuring {live.config}: {live.throughput:.1f} tokens/s, "
-                f"{live.step_seconds * 1000:.1f} ms a step, {live.acceptance_rate:.0%} accepted"
-            )
+        lines(live_lines(status))
 
 
 def _render_figures(findings: CachedFindings) -> None:
-    trials, objective = findings.trials, findings.objective
-    unit = UNITS[objective]
-    best, baseline = (
-        charts.best_so_far(rows, objective).dropna().tail(1).tolist()
-        for rows in (trials, trials[trials["draft"] == "none"])
-    )
-    speedup = findings.result and findings.result.speedup.value
-    figures = {
-        "Configs searched": f"{len(trials):,}",
-        f"Best predicted, {unit}": f"{best[0]:.4g}" if best else "none feasible",
-        f"Baseline predicted, {unit}": f"{baseline[0]:.4g}" if baseline else "none feasible",
-        "Measured speedup": f"{speedup:.2f}x" if speedup else "not yet",
-    }
+    figures = key_figures(findings)
     for column, (label, value) in zip(st.columns(len(figures)), figures.items(), strict=True):
         column.metric(label, value, border=True)

@@ -3,12 +3,14 @@
 import streamlit as st
 
 from dashboard.data import load
-from dashboard.widgets import choice, conclusion, entry, table
+from dashboard.widgets import caption, choice, conclusion, entry, table
 from runtime.errors import UserError
 from tuner.report.what_if import read_typed, what_if
 from tuner.space import short_name
+from tuner.spec import Workload
 
 _TYPED = ("k", "prefill_chunk", "verify_chunk", "draft_kv_share", "tree_depth", "copy_from")
+_AMOUNTS = {"concurrency": "requests at a time", "rate": "requests a second"}
 
 
 def render() -> None:
@@ -18,12 +20,10 @@ def render() -> None:
         conclusion("Questions can be answered once a study has recorded and profiled.")
         return
     study, start = predictor.study, findings.lead or predictor.plainest
-    usual = next((x for x in study.workload.loads if x.kind != "trace"), ("concurrency", 1))
     first, second, third = st.columns([1, 1, 2], gap="large")
     with first:
         draft = choice("draft", "draft", ["none", *study.drafts], start.draft, short_name)
-        kind = choice("load", "load", ["concurrency", "rate"], usual[0])
-        amount = entry("requests at a time, or per second", "amount", f"{usual[1]:g}")
+        traffic = _choose_load(study.workload)
         limits = ", ".join(f"{name}: {seconds:g}s" for name, seconds in study.slo.items())
         slo = entry("slo", "slo", limits, "ttft_p95: 2s, tpot_p95: 150ms")
     with second:
@@ -31,7 +31,7 @@ def render() -> None:
         typed = {knob: entry(knob, knob, str(getattr(start, knob))) for knob in shown}
     try:
         knobs = {knob: read_typed(text, knob) for knob, text in typed.items()} | {"draft": draft}
-        answer = what_if(predictor, knobs, {kind: amount}, read_typed(slo, "the SLO"))
+        answer = what_if(predictor, knobs, traffic, read_typed(slo, "the SLO"))
     except UserError as error:
         with top:
             conclusion(str(error))
@@ -40,3 +40,16 @@ def render() -> None:
         conclusion(answer.conclusion)
     with third:
         table(answer.table)
+        caption("From the latest cost model, which may have been corrected since the search.")
+
+
+def _choose_load(workload: Workload) -> dict[str, object]:
+    usual = workload.loads[0]
+    traces = {str(each): each.value for each in workload.loads if each.kind == "trace"}
+    start = usual.kind if usual.kind in _AMOUNTS else str(usual)
+    kind = choice("load", "load", [*_AMOUNTS, *traces], start)
+    if kind in traces:
+        scale = entry("time_scale", "time_scale", f"{workload.time_scale:g}")
+        return {"trace": [traces[kind]], "time_scale": scale}
+    amount = f"{usual.value:g}" if usual.kind in _AMOUNTS else "1"
+    return {kind: entry(_AMOUNTS[kind], "amount", amount)}

@@ -1,66 +1,31 @@
 """The dashboard's speed on a large study, and what an open page does to a measurement.
 
-python -m experiments.benchmarks.dashboard STUDY_DIR [--screenshots DIR]
+python -m experiments.benchmarks.dashboard STUDY_DIR [--screenshots DIR] [--trials N] [--pairs N]
 """
 
 import argparse
 import json
 import shutil
-import sqlite3
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import closing
 from pathlib import Path
-from statistics import median
 from typing import Any
 
+import numpy as np
+import psutil
 from playwright.sync_api import Browser, Page
 from rich.console import Console
 
+from experiments.benchmarks.grown import add_looks, add_trials, seconds_of
 from experiments.browser import chromium, dashboard_on
 from tuner.builtin.testbed import Testbed
 from tuner.progress import Progress
 from tuner.report.findings import Findings
-from tuner.trials import ATTRIBUTE
-from tuner.watch import history
-from tuner.watch.signals import Signals
+from tuner.statistics import speedup
 
-TRIALS, LOOKS = 10_000, 8640
+LOOKS = 8640  # a day
 PAGES = ("", "trade-offs", "acceptance", "what-if", "production", "export")
 LAPTOP: Any = {"width": 1366, "height": 900}
-
-
-def seconds_of(work: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    work()
-    return round(time.perf_counter() - start, 2)
-
-
-def add_trials(findings: Findings, total: int) -> None:
-    """Repeat its first trials until it has `total`."""
-    with closing(sqlite3.connect(findings.folder.database)) as database, database:
-        query = "SELECT value_json FROM trial_user_attributes ORDER BY trial_id LIMIT 300"
-        stored = [value for (value,) in database.execute(query)]
-        count, study = database.execute("SELECT count(*), max(study_id) FROM trials").fetchone()
-        for number in range(count, total):
-            insert = "INSERT INTO trials (number, study_id, state) VALUES (?, ?, 'COMPLETE')"
-            row = database.execute(insert, (number, study)).lastrowid
-            insert = (
-                "INSERT INTO trial_user_attributes (trial_id, key, value_json) VALUES (?, ?, ?)"
-            )
-            database.execute(insert, (row, ATTRIBUTE, stored[number % len(stored)]))
-
-
-def add_looks(findings: Findings) -> None:
-    """A day of made-up history."""
-    for index in range(LOOKS):
-        length = 3.4 - index // 7000 + index % 50 / 200
-        look = Signals(time=time.time() + 10 * (index - LOOKS), engines=[], speculating=True)
-        look.acceptance_length, look.expected_acceptance_length, look.batch = length, 3.5, 1
-        look.tokens_per_second, look.mean_seconds = 5 * length, {"tpot": 0.16 / length}
-        look.alerts = {"drift": "Acceptance has drifted; tune again."} if length < 3 else {}
-        history.append(findings.folder.path / history.FILE, look)
 
 
 def show(page: Page, url: str) -> None:
@@ -74,8 +39,8 @@ def speed(browser: Browser, url: str, findings: Findings) -> dict[str, Any]:
         "first paint, cold server and browser": seconds_of(lambda: show(page, url))
     }
     report["then its first chart"] = seconds_of(page.locator(".main-svg").first.wait_for)
-    waits = []
-    for count in range(TRIALS + 1, TRIALS + 4):
+    waits, trials = [], len(findings.trials)
+    for count in range(trials + 1, trials + 4):
         add_trials(findings, count)
         waits.append(seconds_of(page.get_by_text(f"{count:,}", exact=True).wait_for))
     report["a new trial appears"] = waits
@@ -93,27 +58,40 @@ def speed(browser: Browser, url: str, findings: Findings) -> dict[str, Any]:
     return report
 
 
-def disturbance(browser: Browser, url: str, findings: Findings) -> list[float]:
-    """Throughput with the live page open over that with it closed, the browser on this machine."""
+def processor_seconds() -> float:
+    """That the browser and the dashboard's server have used."""
+    others = (child.cpu_times() for child in psutil.Process().children(recursive=True))
+    return sum(times.user + times.system for times in others)
+
+
+def disturbance(browser: Browser, url: str, findings: Findings, pairs: int) -> dict[str, Any]:
+    """Real measurements with the live page open and closed, in turns, the browser on this machine.
+    The page opens beforehand, as one does that is kept open."""
     predictor, lead = findings.predictor, findings.lead
     assert predictor and lead
-    testbed = Testbed(predictor.base, [lead.draft], lead.prefill_chunk)
-    testbed.load()
+    testbed = Testbed(predictor.base, [lead.draft], lead.prefill_chunk).load()
     progress = Progress(findings.folder, lead.target, findings.objective, Console(quiet=True))
     progress.status.study, testbed.on_step = findings.name, progress.observe
-    progress.start("confirm", "Measuring the finalists", 1)
-    loaded = predictor.under(concurrency=1, requests=1)
-    window, ratios = loaded.windows(loaded.study.workload.loads[0])[0], []
-    for _ in range(9):
-        page = browser.new_page(viewport=LAPTOP)
-        show(page, url)
-        page.locator(".main-svg").first.wait_for()
-        time.sleep(2)
-        watched = testbed.measure(lead, window).seconds
-        page.close()
-        time.sleep(1)
-        ratios.append(round(testbed.measure(lead, window).seconds / watched, 3))
-    return [*ratios, median(ratios)]
+    progress.status.finalists, progress.status.deadline = findings.finalists, time.time() + 3600
+    progress.start("confirm", "Measuring the finalists", 2 * pairs)
+    loaded = predictor.under(concurrency=1, requests=2)
+    window = loaded.windows(loaded.study.workload.loads[0])[0]
+    page, seconds, used = browser.new_page(viewport=LAPTOP), np.zeros((2, pairs)), np.zeros(2)
+    for pair, is_open in ((i, side == i % 2) for i in range(pairs) for side in range(2)):
+        if is_open != page.url.startswith(url):
+            page.goto(url if is_open else "about:blank")
+            page.locator(".main-svg").first.wait_for(state="visible" if is_open else "detached")
+            time.sleep(2)
+        before = processor_seconds()
+        seconds[int(is_open), pair] = testbed.measure(lead, window).seconds
+        used[int(is_open)] += processor_seconds() - before
+        progress.advance()
+    closed, opened = (np.stack([np.ones(pairs), side], -1)[:, None] for side in seconds)
+    shares = used / seconds.sum(1) / psutil.cpu_count()
+    return {
+        "throughput, open over closed": speedup(opened, closed).model_dump(),
+        "the dashboard's share of the processor, closed and open": shares.round(4).tolist(),
+    }
 
 
 def screenshots(browser: Browser, url: str, folder: Path) -> None:
@@ -121,7 +99,7 @@ def screenshots(browser: Browser, url: str, folder: Path) -> None:
         page = browser.new_page(viewport=LAPTOP | {"height": 1400}, color_scheme=scheme)
         for name in PAGES:
             show(page, f"{url}/{name}")
-            page.wait_for_timeout(2000)
+            page.wait_for_timeout(2500)
             page.screenshot(path=folder / f"{name or 'study'}-{scheme}.png")
         page.close()
 
@@ -130,17 +108,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--screenshots", type=Path, help="only take these")
+    parser.add_argument("--pairs", type=int, default=24, help="of open and closed; 0 for none")
+    parser.add_argument("--trials", type=int, default=10_000)
     options = parser.parse_args()
     with chromium() as browser, tempfile.TemporaryDirectory() as scratch:
         findings = Findings.of(Path(shutil.copytree(options.folder, Path(scratch, "study"))))
-        add_trials(findings, 0 if options.screenshots else TRIALS)
-        add_looks(findings)
+        add_trials(findings, 0 if options.screenshots else options.trials)
+        add_looks(findings, LOOKS)
         with dashboard_on(findings.folder.path) as url:
             if options.screenshots:
                 screenshots(browser, url, options.screenshots)
                 return
             print(json.dumps(speed(browser, url, findings), indent=2), flush=True)
-            print("open over closed, then the median:", disturbance(browser, url, findings))
+            if options.pairs:
+                print(json.dumps(disturbance(browser, url, findings, options.pairs), indent=2))
 
 
 if __name__ == "__main__":

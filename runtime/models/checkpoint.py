@@ -8,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import httpx
 from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
@@ -98,12 +97,14 @@ class Checkpoint:
                 f"{name} is neither a folder nor a model on the Hugging Face hub. Check its "
                 "spelling, or run `hf auth login` if it is private."
             ) from error
-        except (
-            errors.HfHubHTTPError,
-            errors.LocalEntryNotFoundError,
-            httpx.TransportError,
-        ) as error:
+        # HTTPError is that of whichever HTTP library this release of the hub's client uses.
+        except (errors.HTTPError, errors.LocalEntryNotFoundError, ConnectionError) as error:
             raise UserError(
                 f"{name} is not a folder, is not cached, and the Hugging Face hub did not provide "
                 "it. Check its spelling and the network, or name a local folder."
+            ) from error
+        except OSError as error:
+            raise UserError(
+                f"Cannot store {name}: {error.strerror or error}. Make room, or set HF_HOME to "
+                "another folder."
             ) from error

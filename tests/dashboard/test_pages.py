@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 import signal
 import time
@@ -145,6 +146,7 @@ def test_the_study_page_follows_a_running_study_and_keeps_its_zoom(study, page, 
     expect(page.locator(".conclusion")).to_contain_text(headline(result))
     expect(metric(page, "Configs searched")).to_have_text(str(result.trials))
     expect(metric(page, "Measured speedup")).to_have_text(f"{result.speedup.value:.2f}x")
+    expect(metric(page, "Best measured")).to_have_text(f"{result.winner.measured:.4g}")
     bars = traces(page, "finalists")
     assert bars["measured"]["y"] == [finalist.measured for finalist in result.finalists]
     assert bars["predicted"]["y"] == [finalist.predicted for finalist in result.finalists]
@@ -196,7 +198,9 @@ def test_what_if(study, finished, page):
     type_in(page, "amount", "6")
     config = finished.lead.replace(draft="ngram", k={1: 5, 3: 0})
     rate = predictor.under(concurrency=6).predict(config).values["throughput"]
-    expect(page.locator(".conclusion")).to_contain_text(f"{rate:.4g} tokens/s at 6 at a time")
+    expect(page.locator(".conclusion")).to_contain_text(
+        re.compile(f"at 6 at a time.* {rate:.4g} tok")
+    )
     type_in(page, "slo", "ttft_p50: 1us")
     expect(page.locator(".conclusion")).to_contain_text("misses ttft_p50")
     type_in(page, "k", "99")

@@ -13,7 +13,7 @@ from tuner.engines import ENGINES
 from tuner.engines.adapter import Export
 from tuner.engines.files import fresh_file
 from tuner.export import export_text
-from tuner.report.findings import trials_csv
+from tuner.report.trial_table import trials_csv
 
 read = YAML(typ="safe").load
 

@@ -2,7 +2,9 @@
 
 import json
 import socket
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from threading import Thread
 from types import SimpleNamespace
 
 import psutil
@@ -53,14 +55,57 @@ def test_a_dry_run_finds_a_taken_port_and_too_little_memory(written, monkeypatch
         dry_run(written, RunOptions())
 
 
-def test_no_network_is_one_line(tuner, tmp_path):
-    env = {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}", "HF_HOME": str(tmp_path)}
-    process = tuner("init", "some/model", cwd=tmp_path, env=env)
+class Hub(BaseHTTPRequestHandler):
+    """Answers as the hub does for a model that is `misspelt` or `gated`. As a proxy, it refuses."""
+
+    def do_GET(self):
+        status, code, body = 401, "GatedRepo", {}
+        if "misspelt" in self.path:
+            code = "RepoNotFound"
+        elif self.path.startswith("/api/"):
+            files = [{"type": "file", "path": "config.json", "size": 2, "oid": "b" * 40}]
+            status, body = 200, files if "/tree/" in self.path else {"id": "-", "sha": "a" * 40}
+        self.send_response(status)
+        self.send_header("X-Error-Code", code)
+        self.end_headers()
+        self.wfile.write(json.dumps(body).encode())
+
+    do_HEAD = do_CONNECT = do_GET
+
+
+@pytest.fixture(scope="module")
+def hub():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        Thread(target=server.serve_forever).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("case", "fix"),
+    [
+        ("misspelt", "Check its spelling, or run `hf auth login`"),
+        ("gated", "Accept its terms"),
+        ("offline", "the network"),
+        ("proxied", "the network"),
+        ("unwritable", "set HF_HOME"),
+    ],
+)
+def test_a_model_that_cannot_be_had_is_one_line(case, fix, hub, tuner, tmp_path):
+    closed, home = f"127.0.0.1:{free_port()}", tmp_path / "home"
+    env = {"HF_ENDPOINT": hub, "HF_HOME": str(home), "no_proxy": "127.0.0.1"}
+    if case == "offline":
+        env["HF_ENDPOINT"] = f"http://{closed}"
+    if case == "proxied":
+        env |= {"HF_ENDPOINT": f"https://{closed}", "https_proxy": hub, "no_proxy": ""}
+    if case == "unwritable":
+        home.touch()
+    process = tuner("init", f"some/{case}", cwd=tmp_path, env=env)
     (line,) = process.communicate()[0].splitlines()
-    assert (process.returncode, "the network" in line) == (2, True)
+    assert (process.returncode, fix in line) == (2, True), line
 
 
-def test_the_light_commands_never_import_torch(tuner, tmp_path):
+def test_the_light_commands_never_import_torch_or_pandas(tuner, tmp_path):
     predictor = world()
     finished_study(tmp_path, predictor, predictor.base.replace(draft="d"))
     (tmp_path / "p.txt").write_text("Hello")
@@ -75,11 +120,7 @@ def test_the_light_commands_never_import_torch(tuner, tmp_path):
         imported = {
             line.rpartition("|")[2].strip() for line in process.communicate()[0].split("\n")
         }
-        assert (process.returncode, "typer" in imported, "torch" in imported) == (
-            status,
-            True,
-            False,
-        )
+        assert (process.returncode, imported & {"typer", "torch", "pandas"}) == (status, {"typer"})
 
 
 @pytest.mark.parametrize("path", ["~no-such-user/x", "9" * 400, "\0.gguf"])

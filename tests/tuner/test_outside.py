@@ -83,6 +83,8 @@ def test_a_study_tunes_the_users_file_and_keeps_its_secret(study_file, toys, tmp
     with pytest.raises(UserError, match=f"tuner run {path} --engine sglang --out {out}-sglang"):
         export_study(out, "sglang", None, unverified=False)
     report = write_report(out, tmp_path / "report.html", with_text=True)
+    assert "does not say which they were" in report.read_text()
+    assert 'class="accepted"' not in report.read_text()
     shown = [report, out / "result.json", out / "progress.json", *out.glob("launches/*.log")]
     assert KEY not in said + "".join(file.read_text() for file in shown)
 

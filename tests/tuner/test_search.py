@@ -60,6 +60,14 @@ def test_light_and_heavy_load_together_call_for_a_schedule(tmp_path):
     assert config.k_at(16) == 0
 
 
+def test_a_schedule_that_one_k_equals_is_polished_to_that_k(tmp_path):
+    predictor = world(workload={"concurrency": 2, "requests": 120})
+    search, shortlist, _ = searched(tmp_path, predictor, 1, batch=2)
+    start = search.space.complete({"draft": "d", "k": 7, "busy_from": 2, "busy_k": 3})
+    assert search.space.config(start).k == {1: 7, 2: 3}
+    assert search.space.config(shortlist.polish(start, ("draft",))).k == 3
+
+
 def test_where_speculation_loses_its_finalist_still_drafts(tmp_path):
     predictor = world(match=0.3, workload={"concurrency": 16})
     search, shortlist, (baseline, best, *_) = searched(tmp_path, predictor, batch=16)

@@ -57,6 +57,14 @@ def test_a_config_that_changed_an_answer_or_ran_out_of_memory_cannot_win():
     assert judge(STUDY, field).best is field[1]
 
 
+def test_launches_of_the_baseline_that_disagree_show_as_drift():
+    field = arms([1.3, 1], noise=0)
+    assert judge(STUDY, field).verdict == "speculate"
+    field[0].again = arms([2.6], noise=0)[0].rounds
+    standing = judge(STUDY, field)
+    assert (standing.verdict, standing.drift) == ("tie", pytest.approx(2))
+
+
 def test_a_trees_acceptance_ends_at_its_depth():
     (_, arm) = arms([2, 1], rounds=1)
     arm.config = arm.config.replace(k=4, tree_depth=2)

@@ -7,7 +7,6 @@ from string import Template
 from runtime.config import is_model, locate, split_draft
 from runtime.errors import UserError
 from runtime.models.checkpoint import Checkpoint
-from runtime.models.tokenizer import Tokenizer
 from tuner.spec import Study
 from tuner.store import replace_file
 
@@ -39,11 +38,8 @@ def init_study(target: str, drafts: list[str], engine: str, output: Path) -> Non
     study = Study.parse(given | {"search": {"draft": ["ngram", *named] if named else []}}, "init")
     usable = [name for name in study.drafts if name != "suffix" or not study.engine.outside]
     if study.engine.name != "llama.cpp":  # which checks its own files, as only it can read them
-        tokenizer = Tokenizer(Checkpoint(study.target))
-        for name in usable:
-            if split_draft(name)[0] == "model":
-                tokenizer.require_same(Tokenizer(Checkpoint(name)))
-                print(f"{name} shares the target's tokenizer.")
+        models = [name for name in usable if split_draft(name)[0] == "model"]
+        _check_tokenizers(Checkpoint(study.target), list(map(Checkpoint, models)))
     if not any(map(is_model, usable)):
         print("No small model of this family is known; add one with --draft.")
     # JSON is YAML, and keeps any name text.
@@ -55,3 +51,12 @@ def init_study(target: str, drafts: list[str], engine: str, output: Path) -> Non
     )
     replace_file(output, text.encode())
     print(f"Wrote {output}. Next: tuner run {output} --dry-run")
+
+
+def _check_tokenizers(target: Checkpoint, drafts: list[Checkpoint]) -> None:
+    from runtime.models.tokenizer import Tokenizer  # slow, so a wrong name is refused first
+
+    tokenizer = Tokenizer(target)
+    for draft in drafts:
+        tokenizer.require_same(Tokenizer(draft))
+        print(f"{draft.name} shares the target's tokenizer.")

@@ -3,7 +3,7 @@ difference by, and its own answers vary with the batch, so only the rate of diff
 
 from collections.abc import Iterable
 
-from scipy.stats import poisson
+import scipy
 
 from tuner.result import Difference, Equality
 from tuner.workload.corpus import common_length
@@ -26,7 +26,7 @@ def compare(speculated: Iterable[Pair], baselines: Iterable[Pair]) -> Equality:
     usual, usual_tokens, _ = _partings(baselines)
     positions, tokens, answers = _partings(speculated)
     allowed = max(2 * len(usual) / max(usual_tokens, 1), _ROUNDING_RATE)
-    fault = bool(poisson.sf(len(positions) - 1, allowed * tokens) < _FALSE_ALARMS)
+    fault = bool(scipy.stats.poisson.sf(len(positions) - 1, allowed * tokens) < _FALSE_ALARMS)
     differences = [
         Difference(position=at, margin=None, tolerance=0, fault=fault) for at in positions
     ]

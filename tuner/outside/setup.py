@@ -81,7 +81,7 @@ def _users(study: Study, adapter: Launchable, base: BaseFile) -> Options:
 def _model_config(name: str, base: BaseFile) -> Options:
     """Notes its revision. Engines take sources that we cannot read, so this may learn nothing."""
     model = split_draft(name)[1]
-    failures = OSError, ValueError, errors.HfHubHTTPError, errors.EntryNotFoundError
+    failures = OSError, ValueError, errors.HTTPError, errors.EntryNotFoundError
     with suppress(*failures):
         path = Path(model) / "config.json"
         if model and not Path(model).is_absolute():

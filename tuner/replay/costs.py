@@ -13,7 +13,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import nnls
+import scipy  # which loads a subpackage when it is first used, and replay alone needs none
 
 from runtime.proposers.adaptive import PassCosts
 from runtime.step import DRAFT_REREAD, Work, bucket, verify_chunks
@@ -207,6 +207,7 @@ def _solve(equations: np.ndarray, targets: np.ndarray) -> np.ndarray:
     scale = np.maximum(np.linalg.norm(equations, axis=0), 1e-30)
     equations, trust = equations / scale, np.ones(len(targets))
     for _ in range(3):
-        weights, _ = nnls(equations * trust[:, None], targets * trust, maxiter=100 * len(scale))
+        weighted = equations * trust[:, None], targets * trust
+        weights, _ = scipy.optimize.nnls(*weighted, maxiter=100 * len(scale))
         trust = np.sqrt(0.1 / np.maximum(np.abs(equations @ weights - targets), 0.1))
     return weights / scale

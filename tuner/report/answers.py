@@ -2,7 +2,7 @@
 
 from html import escape
 
-from runtime.config import EngineConfig
+from runtime.config import EngineConfig, is_model
 from tuner.insights import walk
 from tuner.replay.predictor import Predictor
 
@@ -10,7 +10,7 @@ from tuner.replay.predictor import Predictor
 _STYLES = {
     "accepted": "background:#009E7340",
     "corrected": "background:#D55E0050;text-decoration:underline wavy",
-    "bonus": "background:#0072B250;text-decoration:underline",
+    "bonus": "background:#1F87D150;text-decoration:underline",
     "undrafted": "background:#8A8F9830",
 }
 
@@ -30,6 +30,12 @@ def coloured_answer(predictor: Predictor, config: EngineConfig, index: int) -> s
         )
 
     pieces = predictor.simulator.record.answers[index].pieces
-    tokens = "".join(map(span, token_kinds(walk(predictor, config, index)), pieces))
-    key = " ".join(span(kind, kind) for kind in _STYLES)
+    if predictor.simulator.policy and is_model(config.draft):
+        tokens = escape("".join(pieces))
+        key = (
+            "This engine counts a draft model's accepted tokens, and does not say which they were."
+        )
+    else:
+        tokens = "".join(map(span, token_kinds(walk(predictor, config, index)), pieces))
+        key = " ".join(span(kind, kind) for kind in _STYLES)
     return f'<p>{key}</p><div class="answer" style="white-space:pre-wrap">{tokens}</div>'

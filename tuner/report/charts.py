@@ -61,7 +61,13 @@ def history(trials: pd.DataFrame, objective: str) -> go.Figure:
             line = {"shape": "hv", "dash": "dash", "color": colour}
             lines.append(go.Scatter(x=x, y=y, mode="lines", name=name, line=line))
     points = _predicted_points(trials, "trial", objective)
-    return figure("Trials, predicted by replay", "trial", UNITS[objective], *points, *lines)
+    return figure(
+        "Trials, predicted by replay; crosses miss a limit",
+        "trial",
+        UNITS[objective],
+        *points,
+        *lines,
+    )
 
 
 def finalist_names(finalists: Sequence[Finalist]) -> list[str]:
@@ -71,8 +77,12 @@ def finalist_names(finalists: Sequence[Finalist]) -> list[str]:
     ]
 
 
+def _two_line_names(finalists: Sequence[Finalist]) -> list[str]:
+    return [text(name).replace(", k", "<br>k") for name in finalist_names(finalists)]
+
+
 def predicted_and_measured(finalists: Sequence[Finalist], objective: str) -> go.Figure:
-    names = [text(name).replace(", k", "<br>k") for name in finalist_names(finalists)]
+    names = _two_line_names(finalists)
     bars = [
         go.Bar(
             x=names,
@@ -113,22 +123,32 @@ def trade_off(
         )
     )
     named = zip(finalist_names(finalists), finalists, strict=True)
-    measured = {text(name): f.measured_figures[load] for name, f in named if f.measured_figures}
+    measured = {text(name): finalist for name, finalist in named if finalist.measured_figures}
+    colours, drafts = draft_colours(trials["draft"]), [f.config["draft"] for f in measured.values()]
+    marker = {"symbol": "diamond", "size": 14, "line": {"color": "white", "width": 1}}
     traces.append(
         go.Scatter(
-            x=[figures[metric] for figures in measured.values()],
-            y=[figures["throughput"] for figures in measured.values()],
+            x=[finalist.measured_figures[load][metric] for finalist in measured.values()],
+            y=[finalist.measured_figures[load]["throughput"] for finalist in measured.values()],
             text=list(measured),
             mode="markers",
             name="measured",
-            marker={"symbol": "diamond", "size": 13, "color": COLOURS[-1]},
+            marker=marker | {"color": [colours.get(draft, GREY) for draft in drafts]},
         )
     )
-    title = f"Throughput against {metric} at {text(load)}; hollow points are predicted"
-    drawn = figure(title, f"{metric} (s)", "tokens/s", *traces, height=420)
+    title = f"Throughput against {metric}; hollow points are predicted"
+    drawn = figure(
+        title, f"{metric} (s)", "tokens/s", *traces, uirevision=f"{x} {y}", yaxis_rangemode="tozero"
+    )
     if metric in slo:
         box = {"fillcolor": COLOURS[2], "opacity": 0.12, "line_width": 0}
-        drawn.add_vrect(0, slo[metric], annotation_text="within the SLO", **box)
+        drawn.add_vrect(
+            0,
+            slo[metric],
+            annotation_text="within the SLO",
+            **box,
+            annotation_position="bottom left",
+        )
     return drawn
 
 
@@ -156,9 +176,11 @@ def acceptance_by_position(
     series = [
         (f"{draft_name(a.draft)}, predicted", a.draft, a.by_position, False) for a in recorded
     ]
+    # Of a draft's finalists, the one with the longest line.
+    lines = sorted(finalists, key=lambda f: len(f.measured_acceptance_by_position))
+    longest = {f.config["draft"]: f.measured_acceptance_by_position for f in lines}
     series += [
-        (f"{text(name)}, measured", f.config["draft"], f.measured_acceptance_by_position, True)
-        for name, f in zip(finalist_names(finalists), finalists, strict=True)
+        (f"{draft_name(draft)}, measured", draft, rates, True) for draft, rates in longest.items()
     ]
     traces = [
         go.Scatter(
@@ -173,8 +195,10 @@ def acceptance_by_position(
         if rates
     ]
     axes = {"yaxis": {"tickformat": ".0%", "range": [0, 1.02]}, "xaxis": {"dtick": 1}}
+    legend = {"orientation": "v", "yref": "paper", "y": 1, "yanchor": "top"}
+    title = "Acceptance by position"
     return figure(
-        "Acceptance by position", "draft position", "accepted", *traces, **axes, showlegend=True
+        title, "draft position", "accepted", *traces, **axes, showlegend=True, legend=legend
     )
 
 
@@ -194,8 +218,8 @@ def acceptance_by_category(recorded: Sequence[Acceptance]) -> go.Figure:
 
 
 def step_time(finalists: Sequence[Finalist]) -> go.Figure:
-    named = zip(finalist_names(finalists), finalists, strict=True)
-    timed = {text(name): f.measured_seconds for name, f in named if f.measured_seconds}
+    named = zip(_two_line_names(finalists), finalists, strict=True)
+    timed = {name: f.measured_seconds for name, f in named if f.measured_seconds}
     bars = [
         go.Bar(
             y=list(timed),
@@ -206,5 +230,5 @@ def step_time(finalists: Sequence[Finalist]) -> go.Figure:
         )
         for phase, colour in zip(next(iter(timed.values()), ()), COLOURS, strict=False)
     ]
-    title = "Where the time goes, measured"
-    return figure(title, "seconds", "", *bars, barmode="stack", legend_traceorder="normal")
+    title, unit = "Where the steps' time goes, measured", "seconds, for the same requests"
+    return figure(title, unit, "", *bars, barmode="stack", legend_traceorder="normal")

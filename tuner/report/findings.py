@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Self
-
-import pandas as pd
+from typing import TYPE_CHECKING, Self
 
 from runtime.config import EngineConfig
 from runtime.errors import UserError
@@ -16,32 +14,9 @@ from tuner.replay.predictor import Predictor
 from tuner.result import Acceptance, Finalist, Result
 from tuner.space import short_name
 from tuner.store import StudyFolder
-from tuner.trials import Trial, read_trials
 
-
-def trial_frame(trials: list[Trial]) -> pd.DataFrame:
-    """A row for each trial. Each load's figures are under `figure @ load`. All are predicted."""
-    return pd.DataFrame(
-        {
-            "trial": trial.number,
-            **{knob: str(value).replace("'", "") for knob, value in trial.knobs.items()},
-            "feasible": not trial.predicted.violation,
-            "fits": bool(trial.predicted.loads),
-            **trial.predicted.values,
-            **{
-                f"{name} @ {load}": value
-                for load, figures in trial.predicted.loads.items()
-                for name, value in figures.items()
-            },
-        }
-        for trial in trials
-    )
-
-
-def trials_csv(trials: pd.DataFrame) -> str:
-    """A spreadsheet runs a cell that starts like a formula, so such text gets an apostrophe."""
-    safe = trials.replace(r"^(?=\s*[=+\-@])", "'", regex=True)
-    return safe.assign(kind="predicted").to_csv(index=False)
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclass
@@ -100,8 +75,10 @@ class Findings:
         return self.folder.read(self.predictor_file, Predictor)
 
     @property
-    def trials(self) -> pd.DataFrame:
-        return trial_frame(read_trials(self.folder, self.name))
+    def trials(self) -> "pd.DataFrame":
+        from tuner.report.trial_table import trial_table  # `export` and `watch` need no pandas
+
+        return trial_table(self.folder, self.name)
 
     @property
     def loads(self) -> list[str]:

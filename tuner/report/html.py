@@ -9,7 +9,7 @@ from runtime.errors import UserError
 from tuner.report import sections
 from tuner.report.answers import coloured_answer
 from tuner.report.findings import Findings
-from tuner.report.summary import finalist_line, knob_lines, reasons
+from tuner.report.summary import change_lines, finalist_line, knob_lines, reasons
 from tuner.store import replace_file
 
 _STYLE = """
@@ -40,7 +40,8 @@ def write_report(folder: Path, output: Path, with_text: bool) -> Path:
     parts = [
         f"<h1>{escape(findings.title)}</h1><p>Measured on {escape(result.hardware)}.</p>",
         _section("Study", sections.overview(findings)),
-        *map(bullets, (knob_lines(result), finalists, reasons(result) + result.notes)),
+        *map(bullets, (knob_lines(result) + change_lines(result), finalists)),
+        bullets(reasons(result) + result.notes),
         _section(
             "Trade-offs", sections.trade_offs(findings, load, metric, lead.draft if lead else None)
         ),

@@ -21,7 +21,9 @@ def production_charts(looks: Sequence[Signals], tuned: dict[str, float]) -> dict
         )
         drawn = figure(title, "time (UTC)", unit, line, yaxis={"rangemode": "tozero"}, height=300)
         if level is not None:
-            drawn.add_hline(level, line={"color": GREY}, annotation_text="measured in the study")
+            note = {"text": "measured in the study"}
+            look = {"line": {"color": GREY}, "layer": "below", "annotation_position": "top left"}
+            drawn.add_hline(level, annotation=note, **look)
         return drawn
 
     acceptance = chart(

@@ -13,6 +13,7 @@ from tuner.space import label, short_name
 from tuner.watch import history
 
 _WATCH_POINTS = 700
+_WORTHWHILE = 1.03
 
 
 class Section(NamedTuple):
@@ -41,9 +42,7 @@ def trade_offs(findings: Findings, load: str, metric: str, draft: str | None) ->
     if lead and draft:
         table = sweeps.speedups(predictor, lead.replace(draft=draft))
         figures["speedups"] = sweeps.speedup_map(table, draft)
-        paying = [batch for batch, by_k in table.items() if max(by_k.values()) > 1.03]
-        reach = f"pays up to {max(paying)} at a time" if paying else "pays at no batch size"
-        sentence = f"By replay, a fixed k with {short_name(draft)} {reach}."
+        sentence = f"By replay, a fixed k with {short_name(draft)} {_reach(table)}."
     if is_model(config.draft) and ours:
         figures["memory"] = sweeps.memory_split(predictor, config)
     if findings.result and findings.result.knobs:
@@ -55,6 +54,15 @@ def trade_offs(findings: Findings, load: str, metric: str, draft: str | None) ->
     if findings.finalists:
         figures["compared"] = charts.predicted_and_measured(findings.finalists, findings.objective)
     return Section(sentence, figures)
+
+
+def _reach(speedups: dict[int, dict[int, float]]) -> str:
+    best = {batch: max(by_k.values()) for batch, by_k in speedups.items()}
+    if not (paying := [batch for batch, speedup in best.items() if speedup > _WORTHWHILE]):
+        return "pays at no batch size"
+    every = len(paying) == len(best)
+    batches = "at every batch size shown" if every else f"in batches of up to {max(paying)}"
+    return f"gives up to {max(best.values()):.2f}x, and pays {batches}"
 
 
 def acceptance(findings: Findings) -> Section:

@@ -8,8 +8,9 @@ import plotly.graph_objects as go
 
 from tuner.space import short_name
 
-# From Okabe and Ito's palette, which colour-blind readers can tell apart, on light and dark alike.
-COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00")
+# Okabe and Ito's palette, which colour-blind readers can tell apart. Its blue is lightened, to show
+# on dark as well.
+COLOURS = ("#1F87D1", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00")
 GREY = "#8A8F98"
 
 
@@ -38,7 +39,7 @@ def figure(title: str, x: str, y: str, *traces: Any, **layout: Any) -> go.Figure
         title={"text": title, "font": {"size": 15}, "x": 0, "xref": "paper"},
         xaxis_title=x,
         yaxis_title=y,
-        height=360,
+        height=380,
         margin={"l": 10, "r": 10, "t": 45, "b": 10},
         legend={"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom"},
         template="none",

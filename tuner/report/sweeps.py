@@ -36,8 +36,9 @@ def speedup_map(table: dict[int, dict[int, float]], draft: str) -> go.Figure:
         y=[str(k) for k in _KS],
         z=[[row[k] for row in table.values()] for k in _KS],
         zmid=1,
-        colorscale=[[0, COLOURS[-1]], [0.5, "#F2F2F2"], [1, COLOURS[0]]],
+        colorscale=[[0, COLOURS[1]], [0.5, "#F2F2F2"], [1, COLOURS[4]]],
         texttemplate="%{z:.2f}x",
+        textfont={"color": "black"},
         showscale=False,
         xgap=2,
         ygap=2,
@@ -87,7 +88,7 @@ def memory_split(predictor: Predictor, config: EngineConfig) -> go.Figure:
     layout = {
         "barmode": "stack",
         "xaxis": {"type": "category"},
-        "yaxis2": _right("preemptions", counts),
+        "yaxis2": _right("preemptions", [*counts, 4]),
     }
     return figure(title, "draft_kv_share", "MiB", *bars, line, **layout)
 
@@ -117,6 +118,7 @@ def _dashed(x: list[str], y: list[float], name: str, colour: str, **options: str
     style = {
         "line": {"dash": "dash", "color": colour},
         "marker": {"symbol": "circle-open", "size": 8},
+        "cliponaxis": False,
     }
     return go.Scatter(x=x, y=y, name=name, mode="lines+markers", **style, **options)
 

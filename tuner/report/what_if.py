@@ -53,7 +53,7 @@ def what_if(predictor: Predictor, knobs: dict[str, Any], load: dict[str, Any], s
     ours, plain = loaded.predict(config), loaded.predict(config.replace(draft="none"))
     (name, figures), (_, baseline) = (next(iter(score.loads.items())) for score in (ours, plain))
     unmet = [limit for limit, value in ours.constraints.items() if value > 0]
-    verdict = f", and misses {', '.join(unmet)}" if unmet else ", and meets the SLO" * bool(slo)
+    verdict = f"; it misses {', '.join(unmet)}" if unmet else "; it meets the SLO" * bool(slo)
     shown = {key: text for key, text in _SHOWN.items() if key in figures}
     shown |= {limit: f"{limit} (s)" for limit in loaded.study.slo}
     table = pd.DataFrame(
@@ -64,5 +64,6 @@ def what_if(predictor: Predictor, knobs: dict[str, Any], load: dict[str, Any], s
         index=list(shown.values()),
     )
     ratio = baseline["latency"] / max(figures["latency"], 1e-9)
-    sentence = f"By replay, {label(config)} gives {figures['throughput']:.4g} tokens/s at {name}"
-    return Answer(f"{sentence}, answers {ratio:.2f}x as fast as no speculation{verdict}.", table)
+    sentence = f"By replay at {name}, {label(config)} gives {figures['throughput']:.4g} tokens/s"
+    gain = f" and answers {ratio:.2f}x as fast as no speculation" * (config.draft != "none")
+    return Answer(f"{sentence}{gain}{verdict}.", table)

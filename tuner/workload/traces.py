@@ -1,7 +1,6 @@
 """Arrival traces: Azure's, Mooncake's, BurstGPT's, or any table of timestamps."""
 
 import re
-import warnings
 from contextlib import closing
 from dataclasses import dataclass
 from functools import lru_cache
@@ -9,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from runtime.errors import UserError
 from tuner.workload.files import read_rows
@@ -62,6 +60,8 @@ def read_trace(name: str | Path) -> Trace:
 
 @lru_cache(maxsize=4)
 def _read_trace(path: Path, _version: tuple[int, int]) -> Trace:
+    from tuner.workload.timestamps import read_seconds  # only a trace needs pandas
+
     times, inputs, outputs, prefixes = [], [], [], []
     failed, milliseconds = 0, False
     for where, row in read_rows(path, _names_times, "a `timestamp` column"):
@@ -86,7 +86,7 @@ def _read_trace(path: Path, _version: tuple[int, int]) -> Trace:
             raise UserError(f"{path} is over the limit of {MAX_REQUESTS:,} requests; cut it down.")
     if not times:
         raise UserError(f"{path} holds no requests.")
-    seconds = _seconds(path, pd.Series(times, dtype=str), 1e-3 if milliseconds else 1)
+    seconds = read_seconds(path, times, 1e-3 if milliseconds else 1)
     order = np.argsort(seconds, kind="stable")
     shared = [list(prefixes[index]) for index in order] if any(prefixes) else []
     lengths = np.array(inputs)[order], np.array(outputs)[order]
@@ -110,43 +110,3 @@ def _count(value: Any) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 10):
         raise ValueError(f"`{str(value)[:40]}` is not a count of tokens")
     return int(text)
-
-
-def _seconds(path: Path, times: pd.Series, unit: float) -> np.ndarray:
-    commas = times[times.str.fullmatch(r"[0-9]+,[0-9]+")]
-    if len(commas) and commas.str.fullmatch(r"[1-9][0-9]{0,2},[0-9]{3}").all():
-        raise UserError(
-            f"{path}: the timestamp `{commas.iloc[0]}` could have a decimal comma or group "
-            "thousands. Write timestamps with a decimal point and no grouping."
-        )
-    times = times.str.replace(r"(?<=[0-9]),(?=[0-9]+$)", ".", regex=True)
-    numbers = pd.to_numeric(times, errors="coerce").to_numpy(float)
-    if np.isfinite(numbers).all():
-        return numbers * (1e-3 if numbers.min() > 1e11 else unit)  # that large, epoch milliseconds
-    if np.isfinite(numbers[0]):
-        raise UserError(
-            f"{path}: the timestamp `{times[~np.isfinite(numbers)].iloc[0]}` is no number."
-        )
-    return _dates(path, times)
-
-
-def _dates(path: Path, times: pd.Series) -> np.ndarray:
-    """Only the gaps matter, so day and month need telling apart only where they change those."""
-    iso = times.str.match(r"[0-9]{4}-").all()
-    readings = []
-    for options in [{"format": "ISO8601"}] if iso else [{"dayfirst": False}, {"dayfirst": True}]:
-        with warnings.catch_warnings(action="ignore"):
-            dates = pd.to_datetime(times, utc=True, errors="coerce", **options)
-        if dates.notna().all():
-            readings.append((dates - dates.min()).dt.total_seconds().to_numpy())
-    if not readings:
-        raise UserError(
-            f"{path}: cannot read the timestamp `{times[dates.isna()].iloc[0][:40]}`. Write them "
-            "all alike, as seconds or as 2027-01-31 18:30:00."
-        )
-    if not np.array_equal(readings[0], readings[-1]) and not times.str.match(r"[0-9]{4}").all():
-        raise UserError(
-            f"{path}: dates such as `{times.iloc[0]}` could start with the day or the month. Write "
-            "them as 2027-01-31."
-        )
-    return readings[0]

@@ -1,0 +1,44 @@
+"""A study folder grown to a size worth timing."""
+
+import sqlite3
+import time
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
+
+from tuner.report.findings import Findings
+from tuner.trials import ATTRIBUTE
+from tuner.watch import history
+from tuner.watch.signals import Signals
+
+
+def seconds_of(work: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    work()
+    return round(time.perf_counter() - start, 2)
+
+
+def add_trials(findings: Findings, total: int) -> None:
+    """Repeat its first trials until it has `total`."""
+    with closing(sqlite3.connect(findings.folder.database)) as database, database:
+        query = "SELECT value_json FROM trial_user_attributes ORDER BY trial_id LIMIT 300"
+        stored = [value for (value,) in database.execute(query)]
+        count, study = database.execute("SELECT count(*), max(study_id) FROM trials").fetchone()
+        for number in range(count, total):
+            insert = "INSERT INTO trials (number, study_id, state) VALUES (?, ?, 'COMPLETE')"
+            row = database.execute(insert, (number, study)).lastrowid
+            insert = (
+                "INSERT INTO trial_user_attributes (trial_id, key, value_json) VALUES (?, ?, ?)"
+            )
+            database.execute(insert, (row, ATTRIBUTE, stored[number % len(stored)]))
+
+
+def add_looks(findings: Findings, looks: int) -> None:
+    """Made-up history, ten seconds apart, which drifts near its end."""
+    for index in range(looks):
+        length = 3.4 - (index > 0.8 * looks) + index % 50 / 200
+        look = Signals(time=time.time() + 10 * (index - looks), engines=[], speculating=True)
+        look.acceptance_length, look.expected_acceptance_length, look.batch = length, 3.5, 1
+        look.tokens_per_second, look.mean_seconds = 5 * length, {"tpot": 0.16 / length}
+        look.alerts = {"drift": "Acceptance has drifted; tune again."} if length < 3 else {}
+        history.append(findings.folder.path / history.FILE, look)

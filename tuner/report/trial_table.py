@@ -1,0 +1,31 @@
+"""A study's trials as a table."""
+
+import pandas as pd
+
+from tuner.store import StudyFolder
+from tuner.trials import read_trials
+
+
+def trial_table(folder: StudyFolder, study: str, after: int = -1) -> pd.DataFrame:
+    """A row for each trial. Each load's figures are under `figure @ load`. All are predicted."""
+    return pd.DataFrame(
+        {
+            "trial": trial.number,
+            **{knob: str(value).replace("'", "") for knob, value in trial.knobs.items()},
+            "feasible": not trial.predicted.violation,
+            "fits": bool(trial.predicted.loads),
+            **trial.predicted.values,
+            **{
+                f"{name} @ {load}": value
+                for load, figures in trial.predicted.loads.items()
+                for name, value in figures.items()
+            },
+        }
+        for trial in read_trials(folder, study, after)
+    )
+
+
+def trials_csv(trials: pd.DataFrame) -> str:
+    """A spreadsheet runs a cell that starts like a formula, so such text gets an apostrophe."""
+    safe = trials.replace(r"^(?=\s*[=+\-@])", "'", regex=True)
+    return safe.assign(kind="predicted").to_csv(index=False)
