@@ -1,4 +1,4 @@
-"""Routes to the pages. Streamlit runs this file with the study folder as its argument."""
+"""Routes to the pages. Streamlit runs this file for every redraw."""
 
 from collections.abc import Callable
 from pathlib import Path

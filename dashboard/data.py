@@ -2,11 +2,11 @@
 
 import sys
 import threading
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 import pandas as pd
-import streamlit as st
 
 from tuner import progress
 from tuner.database import pointer_file
@@ -51,18 +51,29 @@ class _GrowingTrials:
             return self._frame
 
 
-@st.cache_resource(max_entries=8, show_spinner=False)
+@lru_cache(maxsize=8)
 def _trials(path: Path, name: str) -> _GrowingTrials:
     return _GrowingTrials(StudyFolder(path), name)
 
 
-@st.cache_resource(max_entries=4, show_spinner=False)
+@lru_cache(maxsize=4)
 def _predictor(path: Path, file: str, version: tuple[int, int]) -> Predictor | None:
     return StudyFolder(path).read(file, Predictor)
 
 
+@dataclass
 class CachedFindings(Findings):
-    @property
+    """Its versions are taken before anything is drawn, so that no later change is missed."""
+
+    def __post_init__(self) -> None:
+        status, folder, ended = self.status, self.folder.path, bool(self.result)
+        self.measuring = bool(status and status.phase == "confirm" and status.running)
+        # Charts wait for measuring to end, as drawing them would slow it.
+        fitted = None if self.measuring else stamp(folder / self.predictor_file)
+        self.version = self.name, ended, len(self.trials), fitted
+        self.watch_version = ended, stamp(folder / history.FILE)
+
+    @cached_property
     def trials(self) -> pd.DataFrame:
         return _trials(self.folder.path, self.name).read()
 
@@ -70,20 +81,6 @@ class CachedFindings(Findings):
     def predictor(self) -> Predictor | None:
         path, file = self.folder.path, self.predictor_file
         return _predictor(path, file, stamp(path / file))
-
-    @property
-    def measuring(self) -> bool:
-        return bool(self.status and self.status.phase == "confirm" and self.status.running)
-
-    @property
-    def version(self) -> tuple:
-        """Of what the study's charts show. They wait for measuring to end, as drawing slows it."""
-        fitted = None if self.measuring else stamp(self.folder.path / self.predictor_file)
-        return self.name, bool(self.result), len(self.trials), fitted
-
-    @property
-    def watch_version(self) -> tuple:
-        return bool(self.result), stamp(self.folder.path / history.FILE)
 
 
 def load() -> CachedFindings:

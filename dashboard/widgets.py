@@ -8,25 +8,26 @@ import pandas as pd
 import plotly.graph_objects as go
 import streamlit as st
 
-from dashboard.data import CachedFindings, load
 from tuner.report.html import bullets
 
 T = TypeVar("T")
 
-_REFRESH_SECONDS, _WHILE_MEASURING_SECONDS = 1, 5
+
+def conclusion_html(sentence: str) -> str:
+    style = "font-size:1.3rem;font-weight:600;margin:0"
+    return f'<p class="conclusion" style="{style}">{escape(sentence)}</p>'
+
+
+def caption_html(note: str) -> str:
+    return f'<p style="opacity:.7;font-size:.9rem;margin:0">{escape(note)}</p>'
 
 
 def conclusion(sentence: str) -> None:
-    style = "font-size:1.3rem;font-weight:600;margin:0"
-    st.html(f'<p class="conclusion" style="{style}">{escape(sentence)}</p>')
+    st.html(conclusion_html(sentence))
 
 
 def heading(title: str) -> None:
     st.html(f'<h2 style="font-size:1.1rem;padding:0;margin:0">{escape(title)}</h2>')
-
-
-def caption(note: str) -> None:
-    st.html(f'<p class="caption" style="opacity:.7;font-size:.9rem;margin:0">{escape(note)}</p>')
 
 
 def lines(items: list[str]) -> None:
@@ -83,24 +84,3 @@ def entry(label: str, key: str, default: str, hint: str = "") -> str:
         st.query_params[key] = st.session_state[key]
 
     return st.text_input(label, key=key, on_change=remember, placeholder=hint, max_chars=400)
-
-
-def follow(
-    shown: CachedFindings,
-    draw: Callable[[CachedFindings], None] = lambda _: None,
-    version: Callable[[CachedFindings], object] = lambda findings: findings.version,
-) -> None:
-    """Keep looking at the folder, and redraw the whole page only if its `version` changes. Both
-    take processor time from a study on this machine, so looks are rare while it measures."""
-    drawn, first = (shown.measuring, version(shown)), True
-
-    @st.fragment(run_every=_WHILE_MEASURING_SECONDS if shown.measuring else _REFRESH_SECONDS)
-    def poll() -> None:
-        nonlocal first
-        now = shown if first else load()
-        if not first and (now.measuring, version(now)) != drawn:
-            st.rerun()
-        first = False
-        draw(now)
-
-    poll()

@@ -3,7 +3,8 @@
 import streamlit as st
 
 from dashboard.data import load
-from dashboard.widgets import choice, conclusion, follow, grid, heading
+from dashboard.live import follow
+from dashboard.widgets import choice, conclusion, grid, heading
 from tuner.report import sections
 from tuner.report.answers import coloured_answer
 from tuner.space import short_name

@@ -1,7 +1,8 @@
 """What `tuner watch` has seen, against the study."""
 
 from dashboard.data import load
-from dashboard.widgets import conclusion, follow, grid
+from dashboard.live import follow
+from dashboard.widgets import conclusion, grid
 from tuner.report import sections
 
 
@@ -10,4 +11,4 @@ def render() -> None:
     section = sections.production(findings)
     conclusion(section.conclusion)
     grid(section.figures)
-    follow(findings, version=lambda now: now.watch_version)
+    follow(findings, "watch")

@@ -3,7 +3,8 @@
 import streamlit as st
 
 from dashboard.data import load
-from dashboard.widgets import choice, conclusion, follow, grid
+from dashboard.live import follow
+from dashboard.widgets import choice, conclusion, grid
 from tuner.report import sections
 from tuner.space import short_name
 

@@ -3,7 +3,7 @@
 import streamlit as st
 
 from dashboard.data import load
-from dashboard.widgets import caption, choice, conclusion, entry, table
+from dashboard.widgets import caption_html, choice, conclusion, entry, table
 from runtime.errors import UserError
 from tuner.report.what_if import read_typed, what_if
 from tuner.space import short_name
@@ -40,7 +40,7 @@ def render() -> None:
         conclusion(answer.conclusion)
     with third:
         table(answer.table)
-        caption("From the latest cost model, which may have been corrected since the search.")
+        st.html(caption_html("Measurement may have corrected the cost model since the search."))
 
 
 def _choose_load(workload: Workload) -> dict[str, object]:

@@ -8,6 +8,9 @@ import json
 import shutil
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +27,7 @@ from tuner.report.findings import Findings
 from tuner.statistics import speedup
 
 LOOKS = 8640  # a day
+SETTLING_SECONDS = 40  # a browser compacts its heap about half a minute after loading a page
 PAGES = ("", "trade-offs", "acceptance", "what-if", "production", "export")
 LAPTOP: Any = {"width": 1366, "height": 900}
 
@@ -45,7 +49,7 @@ def speed(browser: Browser, url: str, findings: Findings) -> dict[str, Any]:
         waits.append(seconds_of(page.get_by_text(f"{count:,}", exact=True).wait_for))
     report["a new trial appears"] = waits
     for name in PAGES[1:]:
-        report[f"first paint of {name}"] = seconds_of(lambda name=name: show(page, f"{url}/{name}"))  # type: ignore[misc]
+        report[f"first paint of {name}"] = seconds_of(partial(show, page, f"{url}/{name}"))
     show(page, f"{url}/what-if")
     report["what if"] = []
     for concurrency in (2, 8, 32):
@@ -58,15 +62,20 @@ def speed(browser: Browser, url: str, findings: Findings) -> dict[str, Any]:
     return report
 
 
-def processor_seconds() -> float:
-    """That the browser and the dashboard's server have used."""
-    others = (child.cpu_times() for child in psutil.Process().children(recursive=True))
-    return sum(times.user + times.system for times in others)
+@contextmanager
+def suspended(processes: list[psutil.Process]) -> Iterator[None]:
+    for process in processes:
+        process.suspend()
+    try:
+        yield
+    finally:
+        for process in processes:
+            process.resume()
 
 
 def disturbance(browser: Browser, url: str, findings: Findings, pairs: int) -> dict[str, Any]:
-    """Real measurements with the live page open and closed, in turns, the browser on this machine.
-    The page opens beforehand, as one does that is kept open."""
+    """One real request again and again, with the live page open on this machine. In one run of
+    each pair, the browser and the dashboard's server are suspended."""
     predictor, lead = findings.predictor, findings.lead
     assert predictor and lead
     testbed = Testbed(predictor.base, [lead.draft], lead.prefill_chunk).load()
@@ -74,23 +83,22 @@ def disturbance(browser: Browser, url: str, findings: Findings, pairs: int) -> d
     progress.status.study, testbed.on_step = findings.name, progress.observe
     progress.status.finalists, progress.status.deadline = findings.finalists, time.time() + 3600
     progress.start("confirm", "Measuring the finalists", 2 * pairs)
-    loaded = predictor.under(concurrency=1, requests=2)
+    loaded = predictor.under(concurrency=1, requests=1)
     window = loaded.windows(loaded.study.workload.loads[0])[0]
-    page, seconds, used = browser.new_page(viewport=LAPTOP), np.zeros((2, pairs)), np.zeros(2)
-    for pair, is_open in ((i, side == i % 2) for i in range(pairs) for side in range(2)):
-        if is_open != page.url.startswith(url):
-            page.goto(url if is_open else "about:blank")
-            page.locator(".main-svg").first.wait_for(state="visible" if is_open else "detached")
-            time.sleep(2)
-        before = processor_seconds()
-        seconds[int(is_open), pair] = testbed.measure(lead, window).seconds
-        used[int(is_open)] += processor_seconds() - before
-        progress.advance()
+    show(browser.new_page(viewport=LAPTOP), url)
+    time.sleep(SETTLING_SECONDS)
+    others, seconds = psutil.Process().children(recursive=True), np.zeros((2, pairs))
+    used = -sum(sum(process.cpu_times()[:2]) for process in others)
+    for pair in range(pairs):
+        for is_open in (pair % 2, 1 - pair % 2):
+            with suspended([] if is_open else others):
+                seconds[is_open, pair] = testbed.measure(lead, window).seconds
+            progress.advance()
+    used += sum(sum(process.cpu_times()[:2]) for process in others)
     closed, opened = (np.stack([np.ones(pairs), side], -1)[:, None] for side in seconds)
-    shares = used / seconds.sum(1) / psutil.cpu_count()
     return {
-        "throughput, open over closed": speedup(opened, closed).model_dump(),
-        "the dashboard's share of the processor, closed and open": shares.round(4).tolist(),
+        "throughput, open over suspended": speedup(opened, closed).model_dump(),
+        "share of one core that the browser and the server used": used / seconds[1].sum(),
     }
 
 
@@ -108,7 +116,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--screenshots", type=Path, help="only take these")
-    parser.add_argument("--pairs", type=int, default=24, help="of open and closed; 0 for none")
+    parser.add_argument("--pairs", type=int, default=48, help="of open and suspended; 0 for none")
     parser.add_argument("--trials", type=int, default=10_000)
     options = parser.parse_args()
     with chromium() as browser, tempfile.TemporaryDirectory() as scratch:

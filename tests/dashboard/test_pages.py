@@ -9,19 +9,23 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
+import httpx
 import psutil
 import pytest
 from playwright.sync_api import expect
+from rich.console import Console
 
 from experiments.browser import CHROMIUM, chromium, dashboard_on, wait_for_dashboard
 from runtime import EngineConfig
 from runtime.ports import free_port
 from runtime.settings import read_yaml
 from tests.helpers import eventually
+from tests.tuner.worlds import finished_study, world
+from tuner.progress import Live, Progress
 from tuner.report.findings import Findings
 from tuner.report.html import write_report
 from tuner.report.summary import headline
-from tuner.store import yaml_text
+from tuner.store import StudyFolder, yaml_text
 from tuner.watch import history
 from tuner.watch.signals import Recommendation, Signals
 
@@ -248,6 +252,8 @@ def test_the_dashboard_is_on_loopback_and_never_loads_torch(study, finished):
     (server,) = [p for p in psutil.Process(study.process.pid).children(True) if p.net_connections()]
     assert {c.laddr.ip for c in server.net_connections()} == {"127.0.0.1"}
     libraries = " ".join(mapped.path for mapped in server.memory_maps())
+    for host, status in (("localhost", 200), ("rebound.example", 400)):
+        assert httpx.get(f"{study.url}/live/study", headers={"Host": host}).status_code == status
     assert "pandas" in libraries
     assert "libtorch" not in libraries
 
@@ -260,6 +266,45 @@ def test_the_report_draws_offline_and_holds_no_text_unless_asked(study, finished
     expect(page.locator(".answer")).to_be_visible()
     assert page.locator(".js-plotly-plot").count() >= 10
     assert page.locator("img, i").count() == 0
+
+
+def test_a_measurement_shows_as_it_happens_and_redraws_no_chart(finished, page, tmp_path):
+    folder = StudyFolder(shutil.copytree(finished.folder.path, tmp_path / "study"))
+    progress = Progress(folder, "t", "throughput", Console(quiet=True))
+    progress.status.study = finished.name
+    progress.start("confirm", "Measuring", 4)
+    with dashboard_on(folder.path) as url:
+        page.goto(url)
+        expect(metric(page, "Measured speedup")).to_have_text("not yet")
+        expect(plot(page, "history")).to_be_visible()
+        progress.status.live = Live(
+            config=CATEGORY, throughput=12.5, acceptance_rate=0.75, step_seconds=0.2
+        )
+        progress.status.finalists, progress.status.done = finished.finalists, 1
+        progress.show(now=True)
+        first, second = page.locator(".live li").first, page.locator(".live li").nth(1)
+        expect(first).to_have_text(
+            f"Measuring {CATEGORY}: 12.5 tokens/s, 200.0 ms a step, 75% accepted"
+        )
+        expect(second).to_contain_text(f"measured {finished.finalists[0].measured:.4g}")
+        expect(page.locator(".live progress")).to_have_attribute("value", "0.25")
+        assert plot(page, "finalists").count() == 0
+        progress.start("done", "Done", 1)
+        expect(page.locator(".conclusion")).to_have_text(headline(finished.result))
+        expect(plot(page, "finalists")).to_be_visible()
+
+
+def test_what_if_replays_the_studys_trace(page, tmp_path):
+    (tmp_path / "t.csv").write_text("timestamp\n" + "\n".join(map(str, range(0, 300, 10))))
+    predictor = world(workload={"trace": str(tmp_path / "t.csv")}, objective="throughput")
+    finished_study(tmp_path, predictor, predictor.base, trials=2)
+    faster = world(workload={"trace": str(tmp_path / "t.csv"), "time_scale": 0.5})
+    (figures,) = faster.predict(faster.base).loads.values()
+    with dashboard_on(tmp_path) as url:
+        page.goto(f"{url}/what-if?draft=none&time_scale=0.5")
+        expect(page.locator(".conclusion")).to_have_text(
+            f"By replay at trace t.csv, no speculation gives {figures['throughput']:.4g} tokens/s."
+        )
 
 
 def test_missing_damaged_and_newer_studies_get_a_plain_message(page, tmp_path):

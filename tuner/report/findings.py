@@ -74,7 +74,7 @@ class Findings:
     def predictor(self) -> Predictor | None:
         return self.folder.read(self.predictor_file, Predictor)
 
-    @property
+    @cached_property
     def trials(self) -> "pd.DataFrame":
         from tuner.report.trial_table import trial_table  # `export` and `watch` need no pandas
 

@@ -1,10 +1,31 @@
-"""A study's few leading figures, while it runs and once it has ended."""
+"""A study at a glance, while it runs and once it has ended."""
+
+import time
 
 from tuner.progress import Status
 from tuner.report.charts import best_so_far
 from tuner.report.findings import Findings
-from tuner.report.summary import finalist_label
+from tuner.report.summary import finalist_label, headline
 from tuner.scoring import UNITS
+
+_PHASES = ("load", "record", "profile", "search", "confirm")
+
+
+def conclusion(findings: Findings) -> str:
+    status = findings.status
+    if findings.result:
+        return headline(findings.result)
+    if not status:
+        return f"No study in {findings.folder.path} yet. Start one with: tuner run --out DIR"
+    if not status.running:
+        return f"This study stopped in its {status.phase} phase. The same command resumes it."
+    return f"Tuning {findings.title}. Now: {status.task}."
+
+
+def phase_line(status: Status) -> str:
+    left = max(status.deadline - time.time(), 0)
+    phase = f"Phase {_PHASES.index(status.phase) + 1} of {len(_PHASES)}: {status.phase}"
+    return phase + f", at most {left // 60:.0f} min {int(left % 60)} s left" * bool(left)
 
 
 def live_lines(status: Status) -> list[str]:

@@ -1,0 +1,29 @@
+// Streamlit calls this at the end of every rerun. It looks for news until it has asked for the next.
+const RETRY_SECONDS = 10;
+let following;
+
+export default function ({ data, setTriggerValue }) {
+  const self = (following = {});
+  let shown;
+
+  async function look() {
+    const now = await (await fetch(`live/${data.topic}`)).json();
+    if (following !== self) return 0;
+    if (now.version !== data.version) {
+      setTriggerValue("news", Date.now());
+      return RETRY_SECONDS;
+    }
+    const panel = document.querySelector(".live");
+    if (panel && now.panel !== shown) panel.innerHTML = shown = now.panel;
+    return now.seconds;
+  }
+
+  function wait(seconds) {
+    setTimeout(async () => {
+      if (following === self) wait(document.hidden ? 1 : await look().catch(() => RETRY_SECONDS));
+    }, 1000 * seconds);
+  }
+
+  wait(data.seconds / 2);
+  return () => following === self && (following = null);
+}

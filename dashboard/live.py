@@ -1,0 +1,58 @@
+"""Keeps a page current. Even the smallest Streamlit rerun costs the browser over 100 ms, which a
+study on the same machine would feel. So the page asks a route of ours for the progress panel, and
+reruns only when there is news to chart."""
+
+import time
+from html import escape
+from pathlib import Path
+
+import streamlit as st
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+
+from dashboard.data import CachedFindings, load
+from dashboard.widgets import caption_html, conclusion_html
+from runtime.errors import UserError
+from tuner.report import glance
+from tuner.report.html import bullets
+
+_SCRIPT = Path(__file__).with_name("live.js").read_text()
+_SECONDS, _WHILE_MEASURING_SECONDS = 1, 2
+
+
+def _panel(findings: CachedFindings) -> str:
+    status, parts = findings.status, [conclusion_html(glance.conclusion(findings))]
+    if result := findings.result:
+        engine = f"the {result.engine} engine"
+        parts.append(caption_html(f"{findings.title} on {result.hardware}, with {engine}."))
+    elif status and status.running:
+        bar = f'<progress value="{status.done / status.total:.2f}" style="width:100%"></progress>'
+        parts += [escape(glance.phase_line(status)), bar, bullets(glance.live_lines(status))]
+    return "".join(parts)
+
+
+def _news(findings: CachedFindings, topic: str) -> dict[str, object]:
+    return {
+        "version": str(findings.watch_version if topic == "watch" else findings.version),
+        "seconds": _WHILE_MEASURING_SECONDS if findings.measuring else _SECONDS,
+    }
+
+
+def answer(request: Request) -> JSONResponse:
+    try:
+        findings = load()
+        news = _news(findings, request.path_params["topic"]) | {"panel": _panel(findings)}
+    except UserError:  # which the rerun will show
+        news = {"version": None}
+    return JSONResponse(news)
+
+
+def progress_panel(findings: CachedFindings) -> None:
+    st.html(f'<div class="live">{_panel(findings)}</div>')
+
+
+def follow(shown: CachedFindings, topic: str = "study") -> None:
+    """Call it last, so that a slow page is not rerun before it has been drawn."""
+    data = _news(shown, topic) | {"topic": topic, "drawn": time.time()}
+    mount = st.components.v2.component("live", js=_SCRIPT)
+    mount(key="live", data=data, on_news_change=lambda: None)
