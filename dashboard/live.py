@@ -17,7 +17,7 @@ from tuner.report import glance
 from tuner.report.html import bullets
 
 _SCRIPT = Path(__file__).with_name("live.js").read_text()
-_SECONDS, _WHILE_MEASURING_SECONDS = 1, 2
+_SECONDS, _WHILE_MEASURING_SECONDS = 1, 3
 
 
 def _panel(findings: CachedFindings) -> str:

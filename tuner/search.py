@@ -10,8 +10,10 @@ from typing import Any
 
 import optuna
 from optuna.exceptions import StorageInternalError
+from optuna.samplers import TPESampler
 from optuna.storages import RDBStorage
-from optuna.trial import TrialState
+from optuna.study import StudyDirection
+from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy import URL
 
 from runtime.config import KNOBS, LEVERS
@@ -22,6 +24,7 @@ from tuner.store import StudyFolder
 from tuner.trials import ATTRIBUTE
 
 _LONGEST_WALK = 400
+_MOST_SHOWN, _LEADERS, _SAMPLED = 640, 32, 160  # trials that the sampler learns from
 
 
 class Search:
@@ -54,10 +57,9 @@ class Search:
             )
             earlier = self._stored.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
         seed = (study.seed + len(earlier)) % 2**32
-        sampler = optuna.samplers.TPESampler(seed=seed, multivariate=False, constant_liar=False)
-        self._live = optuna.create_study(directions=directions, sampler=sampler)
-        self._live.add_trials(earlier)
+        self._sampler = TPESampler(seed=seed, multivariate=False, constant_liar=False)
         self._rng = random.Random(seed)
+        self._show_sampler(earlier)
         self.tried = {self._key(trial.params): trial.params for trial in earlier}
 
     def run(self, trials: int, go_on: Callable[[], bool]) -> None:
@@ -65,6 +67,8 @@ class Search:
         asked after each trial."""
         openings = [choices for choices in self._openings() if self._key(choices) not in self.tried]
         while len(self.tried) < trials:
+            if self._shown > _MOST_SHOWN:
+                self._thin()
             if openings:
                 self._live.enqueue_trial(openings.pop(0))
             trial, choices = self._ask()
@@ -87,6 +91,22 @@ class Search:
         """The feasible trials that no other beats on every objective."""
         return [trial.params for trial in self._live.best_trials]
 
+    def _show_sampler(self, trials: list[FrozenTrial]) -> None:
+        self._live = optuna.create_study(directions=self._stored.directions, sampler=self._sampler)
+        self._live.add_trials(trials)
+        self._shown = len(trials)
+
+    def _thin(self) -> None:
+        """The sampler reads all its trials for every choice, so a long search would take quadratic
+        time. It keeps the front, the leaders and a sample of the rest."""
+        sign = 1 if self._live.directions[0] == StudyDirection.MINIMIZE else -1
+        trials = self._live.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
+        trials.sort(key=lambda trial: (trial.constraints["violation"], sign * trial.values[0]))
+        front = {tuple(trial.values): trial for trial in self._live.best_trials}
+        rest = self._rng.sample(trials, min(_SAMPLED, len(trials)))
+        kept = {trial.number: trial for trial in (*front.values(), *trials[:_LEADERS], *rest)}
+        self._show_sampler([kept[number] for number in sorted(kept)])
+
     def _openings(self) -> list[Choices]:
         """No speculation, then each draft at each k, with the other knobs at their defaults."""
         values = self.space.values
@@ -95,7 +115,7 @@ class Search:
         return list({self._key(each): each for each in choices}.values())
 
     def _ask(self) -> tuple[optuna.Trial, Choices]:
-        trial = self._live.ask()
+        trial, self._shown = self._live.ask(), self._shown + 1
         values = self.space.values
         return trial, self.space.choose(lambda name: trial.suggest_categorical(name, values[name]))
 

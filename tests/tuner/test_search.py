@@ -88,7 +88,12 @@ def test_the_slo_is_a_constraint_and_the_baseline_is_tuned_to_meet_it(tmp_path):
     assert shortlist.effects(baseline)[2].decides_feasibility
 
 
-def test_several_objectives_give_a_front(tmp_path):
+@pytest.mark.parametrize("most_shown", [640, 8])
+def test_several_objectives_give_a_front_however_few_trials_the_sampler_keeps(
+    most_shown, tmp_path, monkeypatch
+):
+    for name, value in {"_MOST_SHOWN": most_shown, "_LEADERS": 1, "_SAMPLED": 1}.items():
+        monkeypatch.setattr(f"tuner.search.{name}", value)
     study = {"objective": ["throughput", "latency"], "workload": {"concurrency": 12}}
     search, shortlist, _ = searched(tmp_path, world(prompt_tokens=100, **study))
     front = [shortlist.score(choices).values for choices in search.front()]
@@ -96,6 +101,10 @@ def test_several_objectives_give_a_front(tmp_path):
     for other in (shortlist.score(choices).values for choices in search.tried.values()):
         assert not any(
             other["throughput"] > x["throughput"] and other["latency"] < x["latency"] for x in front
+        )
+        assert any(
+            x["throughput"] >= other["throughput"] and x["latency"] <= other["latency"]
+            for x in front
         )
 
 

@@ -3,8 +3,10 @@
 import json
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -18,11 +20,21 @@ from tuner.watch.judge import Judge
 from tuner.watch.scrape import Reading, Source
 from tuner.watch.signals import Signals, read_signals
 
+_AT_ONCE = 32
+
+T = TypeVar("T")
+
+
+def _ask_all(sources: list[Source], ask: Callable[[Source], T]) -> list[Future[T]]:
+    """Together, so that replicas which hang do not each hold up the look."""
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        return [pool.submit(ask, source) for source in sources]
+
 
 def look_once(sources: list[Source], judge: Judge | None) -> Signals:
     total = Reading()
-    for source in sources:
-        for replica in source.totals().values():
+    for answer in _ask_all(sources, Source.totals):
+        for replica in answer.result().values():
             total.add(replica)
     signals = read_signals(total, time.time(), None)
     if judge:
@@ -38,9 +50,9 @@ def keep_looking(
     since = time.monotonic()
     while True:
         change, problems = Reading(), []
-        for source in sources:
+        for answer in _ask_all(sources, Source.since_last):
             try:
-                change.add(source.since_last())
+                change.add(answer.result())
             except UserError as error:
                 problems.append(str(error))
         now = time.monotonic()

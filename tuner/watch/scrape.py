@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Self
 
 import httpx
@@ -16,6 +17,7 @@ MAX_PAGE_BYTES = 32 * 2**20
 HISTOGRAMS = ("ttft", "tpot", "e2e")
 _GAUGES = ("running", "waiting", "kv_usage", "rows_per_draft")
 _TIMEOUT_SECONDS = 10
+_tls = cache(httpx.create_ssl_context)  # each takes 30 ms, and a deployment may have many replicas
 
 DIALECTS: dict[str, tuple[tuple[str, ...], dict[str, str]]] = {
     "builtin": (("specdec_",), VLLM_SERIES)
@@ -97,7 +99,12 @@ class Source:
         self._url, self.name = url, str(url.copy_with(userinfo=b"", query=None))
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         remote = not is_loopback(url.host)  # else a proxy would look on its own machine
-        self._client = httpx.Client(headers=headers, timeout=_TIMEOUT_SECONDS, trust_env=remote)
+        self._client = httpx.Client(
+            headers=headers,
+            timeout=_TIMEOUT_SECONDS,
+            trust_env=remote,
+            verify=_tls(trust_env=remote),
+        )
         self._last: dict[str, Counter[Key]] = {}
 
     def totals(self) -> dict[str, Reading]:
