@@ -162,7 +162,7 @@ def verify(
     min_acceptance: Annotated[float, Option(min=0, max=1, help="Fail below this rate.")] = 0,
     as_json: AsJson = False,
 ) -> None:
-    """Check that a config gives the same answers with and without speculation."""
+    """Check that a config's speculation changes no answer."""
     from tuner.commands.verify import verify_config
 
     raise typer.Exit(verify_config(config, prompts, count, max_tokens, min_acceptance, as_json))

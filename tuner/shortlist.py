@@ -11,8 +11,9 @@ from tuner.space import NEVER, Choices, Space
 
 # A predicted gain smaller than this does not move a knob from its default.
 _WORTH_A_CHANGE = 0.005
-# Another draft is measured ahead of a second k for the leader if it is predicted this close.
-_WITHIN_REACH = 0.9
+# Another draft is measured ahead of a second k for the leader if it is predicted this close. An
+# outside engine is timed more coarsely, and its lookups not at all.
+_WITHIN_REACH, _WITHIN_REACH_OUTSIDE = 0.9, 0.7
 LEAST_DRAFTING = 0.05  # of a load's request-steps
 
 
@@ -58,7 +59,8 @@ class Shortlist:
         chosen = [baseline]
         if drafts:
             best = drafts[0]
-            reach = self.rank(best)[0], self.rank(best)[1] * _WITHIN_REACH
+            share = _WITHIN_REACH_OUTSIDE if self._predictor.study.engine.outside else _WITHIN_REACH
+            reach = self.rank(best)[0], self.rank(best)[1] * share
             other_ks = sorted(
                 filter(self.in_earnest, self._sweep(best, "k")), key=self.rank, reverse=True
             )

@@ -1,7 +1,7 @@
 """All that the other ranks are told about a step. They hold no request, and sample nothing."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -37,9 +37,9 @@ class StepInput:
 
     @classmethod
     def rebuild(cls, flat: Flat, device: torch.device) -> Self:
-        def get(name: str) -> Tensor:
+        def get(name: str) -> Any:
             value = flat[name]
-            return torch.from_numpy(value).to(device) if isinstance(value, np.ndarray) else value  # type: ignore[return-value]
+            return torch.from_numpy(value).to(device) if isinstance(value, np.ndarray) else value
 
         return cls(
             Batch._make(get(f"batch.{name}") for name in Batch._fields),

@@ -149,9 +149,8 @@ class Verifier:
             logit = side.logits.gather(1, drafts.long()[:, None])[:, 0].float()
             return (logit / temperature - mass).masked_fill(logit < side.cutoff, -torch.inf)
 
-        log_ratios = (log_prob(target, target_mass) - log_prob(draft, draft_mass).clamp(min=-80))[
-            grid
-        ]
+        log_ratios = log_prob(target, target_mass) - log_prob(draft, draft_mass).clamp(min=-80)
+        log_ratios = log_ratios[grid]
         block = self._method == "block"
         log_weights = (
             methods.block_log_weights(log_ratios) if block else torch.zeros_like(log_ratios)
@@ -175,9 +174,7 @@ class Verifier:
 
     def _commit(self, seats: Tensor, picks: Tensor, accepted: Tensor, emitted: Tensor) -> None:
         sequences = self._sequences
-        length, columns = (
-            sequences.length[seats],
-            torch.arange(emitted.shape[1], device=seats.device),
-        )
+        length = sequences.length[seats]
+        columns = torch.arange(emitted.shape[1], device=seats.device)
         sequences.tokens[seats[:, None], length[:, None] + columns] = emitted.clamp(min=0)
         sequences.length[seats] = length + ((accepted + 1) * picks).int()

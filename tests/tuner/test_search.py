@@ -34,6 +34,17 @@ def test_knobs_that_never_bind_keep_their_defaults(tmp_path):
     )
 
 
+@pytest.mark.parametrize(("engine", "runner_up"), [("builtin", "d"), ("vllm", "ngram")])
+def test_an_outside_engine_measures_a_draft_from_further_behind(engine, runner_up, tmp_path):
+    """Each answer quotes its prompt four times, so that a lookup drafts and gains a little."""
+    predictor = world(match=0.3, engine=engine, search={"draft": ["d", "ngram"]})
+    record = predictor.simulator.record
+    for prompt, answer in zip(record.prompts, record.answers, strict=True):
+        answer.tokens[:12] = [prompt.tokens[i + j] for i in (0, 5, 10, 15) for j in range(3)]
+    _, _, (_, best, second) = searched(tmp_path, predictor)
+    assert (best["draft"], second["draft"]) == ("d", runner_up)
+
+
 def test_trials_are_distinct_stored_for_stock_optuna_and_resumed(tmp_path):
     searched(tmp_path, world(), trials=25)
     before = read_trials(StudyFolder(tmp_path), "s")

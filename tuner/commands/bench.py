@@ -20,8 +20,7 @@ def bench_config(config_path: Path, study_path: Path, as_json: bool) -> None:
 
     from tuner.builtin.testbed import Testbed
 
-    testbed = Testbed(config, [config.draft], config.prefill_chunk)
-    testbed.load()
+    testbed = Testbed(config, [config.draft], config.prefill_chunk).load()
     context = testbed.context(config.verify_chunk)
     corpus = build_corpus(sample, workload, testbed.tokenizer, context, study.seed)
     notes = corpus.notes + trace_notes(workload, corpus.unseen, context)

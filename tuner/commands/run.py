@@ -29,11 +29,8 @@ _INTERRUPTED = 130
 
 def run_study(path: Path | None, out: Path, options: RunOptions) -> int:
     started = time.time()
-    study, folder, console = (
-        Study.load(path, options.engine),
-        StudyFolder(out),
-        Console(stderr=True),
-    )
+    study = Study.load(path, options.engine)
+    folder, console = StudyFolder(out), Console(stderr=True)
     sample = check_study(study, options)
     with ExitStack() as outer:
         dashboard = None

@@ -2,14 +2,19 @@
 
 import json
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from runtime.config import EngineConfig
+from runtime.counters import Counters
 from runtime.errors import UserError
 from tuner.result import Equality
 from tuner.spec import Workload
-from tuner.workload.corpus import build_corpus
+from tuner.workload.corpus import Prompt, build_corpus
 from tuner.workload.prompts import PACKAGED, sample_prompts
 from tuner.workload.traffic import Job, Window
+
+if TYPE_CHECKING:
+    from tuner.builtin.testbed import Testbed
 
 _SEEDED_TEMPERATURE = 0.8
 
@@ -27,30 +32,14 @@ def verify_config(
 
     from tuner.builtin.testbed import Testbed
 
-    testbed = Testbed(config, [config.draft], config.prefill_chunk)
-    testbed.load()
+    testbed = Testbed(config, [config.draft], config.prefill_chunk).load()
     context = testbed.context(config.verify_chunk)
     corpus = build_corpus(sample, Workload(max_tokens=max_tokens), testbed.tokenizer, context, 0)
     chosen = list({tuple(p.tokens): p for p in corpus.recorded + corpus.unseen}.values())[:count]
-    # The largest batch at which the config still speculates.
-    batch = max((size for size in range(1, count + 1) if config.k_at(size)), default=count)
-
     modes, drafted, accepted = {}, 0, 0
     for mode in ("greedy", "seeded") if config.verification == "coupled" else ("greedy",):
-        jobs = []
-        for index, prompt in enumerate(chosen):
-            temperature = prompt.params.temperature or _SEEDED_TEMPERATURE
-            params = prompt.params.replace(temperature=temperature if mode == "seeded" else 0)
-            jobs.append(Job(index, prompt.tokens, params, 0, None))
-        plain = testbed.measure(testbed.base.replace(draft="none"), Window(jobs, count, []))
-        speculated = testbed.measure(testbed.base, Window(jobs, batch, []))
-        if failed := max(plain.failed, speculated.failed):
-            raise UserError(f"{failed} of the {len(jobs)} requests failed or did not fit `memory`.")
-        modes[mode] = equality = Equality()
-        for job, *pair in zip(jobs, plain.outputs, speculated.outputs, strict=True):
-            equality.add(testbed.compare(job, *pair))
-        drafted += speculated.counters.draft_tokens
-        accepted += speculated.counters.accepted_tokens
+        modes[mode], counters = _compare(testbed, chosen, seeded=mode == "seeded")
+        drafted, accepted = drafted + counters.draft_tokens, accepted + counters.accepted_tokens
 
     rate = accepted / max(drafted, 1)
     faults = sum(equality.faults for equality in modes.values())
@@ -72,6 +61,24 @@ def verify_config(
         print(f"Accepted {accepted} of {drafted} draft tokens: a rate of {rate:.3f}{floor}.")
         print("Passed." if passed else "FAILED.")
     return 0 if passed else 1
+
+
+def _compare(testbed: "Testbed", prompts: list[Prompt], seeded: bool) -> tuple[Equality, Counters]:
+    config, count, jobs = testbed.base, len(prompts), []
+    for index, prompt in enumerate(prompts):
+        temperature = (prompt.params.temperature or _SEEDED_TEMPERATURE) if seeded else 0
+        params = prompt.params.replace(temperature=temperature)
+        jobs.append(Job(index, prompt.tokens, params, 0, None))
+    # The largest batch at which the config still speculates.
+    batch = max((size for size in range(1, count + 1) if config.k_at(size)), default=count)
+    plain = testbed.measure(config.replace(draft="none"), Window(jobs, count, []))
+    speculated = testbed.measure(config, Window(jobs, batch, []))
+    if failed := max(plain.failed, speculated.failed):
+        raise UserError(f"{failed} of the {count} requests failed or did not fit `memory`.")
+    equality = Equality()
+    for job, *pair in zip(jobs, plain.outputs, speculated.outputs, strict=True):
+        equality.add(testbed.compare(job, *pair))
+    return equality, speculated.counters
 
 
 def _lines(mode: str, equality: Equality) -> list[str]:

@@ -100,7 +100,10 @@ def watch(
 
     if once:
         signals = look_once(sources, judge)
-        print(line(signals)) if as_json else console.print(_table(signals))
+        if as_json:
+            print(line(signals))
+        else:
+            console.print(_table(signals))
         return
     with Live(console=console, auto_refresh=False, redirect_stdout=False) as live:
         for signals in keep_looking(sources, judge, interval, window):

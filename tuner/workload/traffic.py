@@ -55,10 +55,8 @@ def trace_notes(workload: Workload, prompts: list[Prompt], context: int) -> list
     notes = []
     for path in map(Path, workload.trace):
         trace = read_trace(path)
-        total, fitting = (
-            len(trace.seconds),
-            len(fitting_requests(trace, workload, prompts, context)),
-        )
+        total = len(trace.seconds)
+        fitting = len(fitting_requests(trace, workload, prompts, context))
         if not fitting:
             raise UserError(
                 f"No request in {path.name} fits the context of {context} tokens. Set "

@@ -27,9 +27,7 @@ class CpuKernels(ReferenceKernels):
             self.dtype = dtype
         wanted = torch.get_num_threads()
         self._threads = min(wanted, numba.get_num_threads())
-        torch.set_num_threads(
-            wanted
-        )  # numba's first call resets the OpenMP setting that they share
+        torch.set_num_threads(wanted)  # numba's first call resets their shared OpenMP setting
 
     def adopt(self, tensor: Tensor) -> Array:
         tensor = tensor.contiguous()
