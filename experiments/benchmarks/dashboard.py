@@ -116,7 +116,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--screenshots", type=Path, help="only take these")
-    parser.add_argument("--pairs", type=int, default=48, help="of open and suspended; 0 for none")
+    parser.add_argument("--pairs", type=int, default=72, help="of open and suspended; 0 for none")
     parser.add_argument("--trials", type=int, default=10_000)
     options = parser.parse_args()
     with chromium() as browser, tempfile.TemporaryDirectory() as scratch:

@@ -37,7 +37,7 @@ def test_knobs_that_never_bind_keep_their_defaults(tmp_path):
 @pytest.mark.parametrize(("engine", "runner_up"), [("builtin", "d"), ("vllm", "ngram")])
 def test_an_outside_engine_measures_a_draft_from_further_behind(engine, runner_up, tmp_path):
     """Each answer quotes its prompt four times, so that a lookup drafts and gains a little."""
-    predictor = world(match=0.3, engine=engine, search={"draft": ["d", "ngram"]})
+    predictor = world(match=0.4, engine=engine, search={"draft": ["d", "ngram"]})
     record = predictor.simulator.record
     for prompt, answer in zip(record.prompts, record.answers, strict=True):
         answer.tokens[:12] = [prompt.tokens[i + j] for i in (0, 5, 10, 15) for j in range(3)]
