@@ -13,21 +13,19 @@ from pathlib import Path
 from tuner import progress
 from tuner.store import StudyFolder, yaml_text
 
-ROUNDS = 12
 # Pinned, so that every run measures the same configs on the same requests. No percentile this high
 # can be proven, so none stops early.
 STUDY = {
     "target": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "workload": {"max_tokens": 32, "record": 4, "requests": 2},
-    "search": {"draft": "HuggingFaceTB/SmolLM2-135M-Instruct", "k": 3, "rounds": ROUNDS}
+    "search": {"draft": "HuggingFaceTB/SmolLM2-135M-Instruct", "k": 3, "rounds": 12}
     | {"prefill_chunk": 512, "verify_chunk": 256, "draft_kv_share": "even"},
     "slo": {"e2e_p99.9": "1h"},
     "budget": "1h",
 }
 
 
-def confirm_seconds(workers: int) -> tuple[float, float]:
-    """From the start of measuring to the last round, and to the result."""
+def confirm_seconds(workers: int) -> float:
     with tempfile.TemporaryDirectory() as scratch:
         path, folder = Path(scratch, "study.yaml"), StudyFolder(Path(scratch, "out"))
         path.write_text(yaml_text(STUDY | {"cluster": {"cores": 1, "workers": workers}}))
@@ -37,20 +35,16 @@ def confirm_seconds(workers: int) -> tuple[float, float]:
             while driver.poll() is None:
                 if status := folder.read(progress.FILE, progress.Status):
                     first_seen.setdefault(status.phase, time.perf_counter())
-                    if status.phase == "confirm" and status.finalists[0].rounds == ROUNDS:
-                        first_seen.setdefault("measured", time.perf_counter())
                 time.sleep(0.1)
-    start, done = first_seen["confirm"], first_seen["done"]
-    return first_seen.get("measured", done) - start, done - start
+    return first_seen["done"] - first_seen["confirm"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=2)
     for _ in range(parser.parse_args().repeats):
-        spans = zip(("last round", "result"), confirm_seconds(1), confirm_seconds(2), strict=True)
-        for end, one, two in spans:
-            print(f"To the {end}: one worker {one:.1f} s, two {two:.1f} s: {one / two:.2f}x")
+        one, two = confirm_seconds(1), confirm_seconds(2)
+        print(f"One worker {one:.1f} s, two {two:.1f} s: {one / two:.2f}x", flush=True)
 
 
 if __name__ == "__main__":
