@@ -5,6 +5,7 @@ from pathlib import Path
 
 import streamlit as st
 
+from dashboard.live import follow
 from dashboard.views import acceptance, export, production, study, trade_offs, what_if
 from dashboard.widgets import conclusion
 from runtime.errors import UserError
@@ -26,6 +27,7 @@ def _page(title: str, render: Callable[[], None]) -> st.Page:
             render()
         except UserError as error:
             conclusion(str(error))
+            follow(None)
 
     path = title.lower().replace(" ", "-")
     return st.Page(draw, title=title, url_path=path, default=title == "Study")

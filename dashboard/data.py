@@ -63,15 +63,18 @@ def _predictor(path: Path, file: str, version: tuple[int, int]) -> Predictor | N
 
 @dataclass
 class CachedFindings(Findings):
-    """Its versions are taken before anything is drawn, so that no later change is missed."""
+    """Files are stamped before anything is drawn, so that no later change is missed."""
 
     def __post_init__(self) -> None:
-        status, folder, ended = self.status, self.folder.path, bool(self.result)
+        status, folder = self.status, self.folder.path
         self.measuring = bool(status and status.phase == "confirm" and status.running)
         # Charts wait for measuring to end, as drawing them would slow it.
-        fitted = None if self.measuring else stamp(folder / self.predictor_file)
-        self.version = self.name, ended, len(self.trials), fitted
-        self.watch_version = ended, stamp(folder / history.FILE)
+        self._fitted = None if self.measuring else stamp(folder / self.predictor_file)
+        self.watch_version = bool(self.result), stamp(folder / history.FILE)
+
+    @property
+    def version(self) -> tuple:
+        return self.name, bool(self.result), len(self.trials), self._fitted
 
     @cached_property
     def trials(self) -> pd.DataFrame:

@@ -14,7 +14,7 @@ export default function ({ data, setTriggerValue }) {
       return RETRY_SECONDS;
     }
     const panel = document.querySelector(".live");
-    if (panel && now.panel !== shown) panel.innerHTML = shown = now.panel;
+    if (panel && now.panel && now.panel !== shown) panel.innerHTML = shown = now.panel;
     return now.seconds;
   }
 

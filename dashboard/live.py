@@ -38,21 +38,27 @@ def _news(findings: CachedFindings, topic: str) -> dict[str, object]:
     }
 
 
-def answer(request: Request) -> JSONResponse:
+def _look(topic: str) -> dict[str, object]:
     try:
         findings = load()
-        news = _news(findings, request.path_params["topic"]) | {"panel": _panel(findings)}
-    except UserError:  # which the rerun will show
-        news = {"version": None}
-    return JSONResponse(news)
+        return _news(findings, topic) | {"panel": _panel(findings)}
+    except UserError as error:
+        return {"version": str(error), "seconds": _SECONDS}
+
+
+def answer(request: Request) -> JSONResponse:
+    return JSONResponse(_look(request.path_params["topic"]))
 
 
 def progress_panel(findings: CachedFindings) -> None:
     st.html(f'<div class="live">{_panel(findings)}</div>')
 
 
-def follow(shown: CachedFindings, topic: str = "study") -> None:
-    """Call it last, so that a slow page is not rerun before it has been drawn."""
-    data = _news(shown, topic) | {"topic": topic, "drawn": time.time()}
+def follow(shown: CachedFindings | None, topic: str = "study") -> None:
+    """Call it last, so that a slow page is not rerun before it has been drawn. `shown` is None on
+    a page that shows an error."""
+    news = _news(shown, topic) if shown else _look(topic)
     mount = st.components.v2.component("live", js=_SCRIPT)
-    mount(key="live", data=data, on_news_change=lambda: None)
+    mount(
+        key="live", data=news | {"topic": topic, "drawn": time.time()}, on_news_change=lambda: None
+    )

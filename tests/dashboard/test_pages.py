@@ -15,12 +15,11 @@ import pytest
 from playwright.sync_api import expect
 from rich.console import Console
 
-from experiments.browser import CHROMIUM, chromium, dashboard_on, wait_for_dashboard
+from experiments.browser import CHROMIUM, dashboard_on, wait_for_dashboard
 from runtime import EngineConfig
 from runtime.ports import free_port
 from runtime.settings import read_yaml
 from tests.helpers import eventually
-from tests.tuner.worlds import finished_study, world
 from tuner.progress import Live, Progress
 from tuner.report.findings import Findings
 from tuner.report.html import write_report
@@ -33,30 +32,6 @@ pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH
 
 DRAFT = "=1+1 <i>**d**:red[x]"
 CATEGORY = "<img src=x onerror=alert(1)>"
-PAGES = ("", "trade-offs", "acceptance", "what-if", "production", "export")
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as launched:
-        yield launched
-
-
-@pytest.fixture
-def page(browser):
-    """It fails the test if it reaches past loopback, runs injected script or shows a traceback."""
-    page, trouble = browser.new_page(viewport={"width": 1440, "height": 1800}), []
-    page.set_default_timeout(30_000)
-    local = ("http://127.0.0.1", "file:", "data:", "blob:")
-    page.route(
-        lambda url: not url.startswith(local), lambda r: (trouble.append(r.request.url), r.abort())
-    )
-    page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
-    yield page
-    assert page.get_by_test_id("stException").count() == 0
-    page.close()
-    assert not trouble
 
 
 @pytest.fixture(scope="module")
@@ -292,34 +267,3 @@ def test_a_measurement_shows_as_it_happens_and_redraws_no_chart(finished, page, 
         progress.start("done", "Done", 1)
         expect(page.locator(".conclusion")).to_have_text(headline(finished.result))
         expect(plot(page, "finalists")).to_be_visible()
-
-
-def test_what_if_replays_the_studys_trace(page, tmp_path):
-    (tmp_path / "t.csv").write_text("timestamp\n" + "\n".join(map(str, range(0, 300, 10))))
-    predictor = world(workload={"trace": str(tmp_path / "t.csv")}, objective="throughput")
-    finished_study(tmp_path, predictor, predictor.base, trials=2)
-    faster = world(workload={"trace": str(tmp_path / "t.csv"), "time_scale": 0.5})
-    (figures,) = faster.predict(faster.base).loads.values()
-    with dashboard_on(tmp_path) as url:
-        page.goto(f"{url}/what-if?draft=none&time_scale=0.5")
-        expect(page.locator(".conclusion")).to_have_text(
-            f"By replay at trace t.csv, no speculation gives {figures['throughput']:.4g} tokens/s."
-        )
-
-
-def test_missing_damaged_and_newer_studies_get_a_plain_message(page, tmp_path):
-    with dashboard_on(tmp_path / "study") as url:
-        for name in PAGES:
-            page.goto(f"{url}/{name}")
-            expect(page.locator(".conclusion")).to_contain_text(
-                "once" if name not in ("", "production") else "yet"
-            )
-            assert page.get_by_test_id("stException").count() == 0
-        (tmp_path / "study").mkdir()
-        for content, message in (
-            ('{"format_version": 1, "ver', "damaged"),
-            ('{"format_version": 2}', "newer"),
-        ):
-            (tmp_path / "study" / "result.json").write_text(content)
-            page.goto(url)
-            expect(page.locator(".conclusion")).to_contain_text(message)
