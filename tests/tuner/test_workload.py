@@ -221,3 +221,13 @@ def test_random_arrivals_have_their_rate_and_burstiness(burstiness, variation):
     )
     gaps = np.diff([job.arrival for job in window.jobs])
     assert (gaps.mean(), gaps.std() / gaps.mean()) == pytest.approx((0.25, variation), rel=0.06)
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [("", "no prompts and no requests"), (",tokens\n0,5", "line 2: it has no `t")],
+)
+def test_a_broken_trace_is_not_blamed_for_lacking_prompts(rows, cause, tmp_path):
+    (tmp_path / "t.csv").write_text(f"timestamp,ContextTokens\n{rows}")
+    with pytest.raises(UserError, match=cause):
+        describe_workload(tmp_path / "t.csv")

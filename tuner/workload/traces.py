@@ -4,6 +4,7 @@ import re
 from contextlib import closing
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from tuner.workload.prompts import names_prompts
 MAX_REQUESTS = 30_000_000
 HASH_BLOCK_TOKENS = 512  # what each of Mooncake's `hash_ids` stands for
 
+_TELLING_ROWS = 5  # the first may have empty cells
 _TIME_KEYS = ("timestamp", "time", "arrival", "arrivaltime", "arrivedat")
 _INPUT_KEYS = ("contexttokens", "inputlength", "requesttokens", "inputtokens", "prompttokens")
 _OUTPUT_KEYS = ("generatedtokens", "outputlength", "responsetokens", "outputtokens")
@@ -43,7 +45,9 @@ def _names_times(keys: set[str]) -> bool:
 def is_trace(path: Path) -> bool:
     rows: Any = read_rows(path, lambda keys: _names_times(keys) or names_prompts(keys), _COLUMNS)
     with closing(rows):
-        keys = set(next(rows, ("", {}))[1])
+        keys = {key for _, row in islice(rows, _TELLING_ROWS) for key in row}
+    if not keys:
+        raise UserError(f"{path} holds no prompts and no requests.")
     return (
         _names_times(keys) and not names_prompts(keys) and not keys & {"messages", "body", "turns"}
     )
