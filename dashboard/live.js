@@ -1,5 +1,6 @@
 // Streamlit calls this at the end of every rerun. It looks for news until it has asked for the next.
 const RETRY_SECONDS = 10;
+const CLOSED = "The dashboard's server is not answering. <code>tuner dashboard DIR</code> starts it again.";
 let following;
 
 export default function ({ data, setTriggerValue }) {
@@ -7,7 +8,9 @@ export default function ({ data, setTriggerValue }) {
   let shown;
 
   async function look() {
-    const now = await (await fetch(`live/${data.topic}`)).json();
+    const now = await fetch(`live/${data.topic}`)
+      .then((reply) => reply.json())
+      .catch(() => ({ version: data.version, panel: CLOSED, seconds: RETRY_SECONDS }));
     if (following !== self) return 0;
     if (now.version !== data.version) {
       setTriggerValue("news", Date.now());
@@ -20,7 +23,7 @@ export default function ({ data, setTriggerValue }) {
 
   function wait(seconds) {
     setTimeout(async () => {
-      if (following === self) wait(document.hidden ? 1 : await look().catch(() => RETRY_SECONDS));
+      if (following === self) wait(document.hidden ? 1 : await look());
     }, 1000 * seconds);
   }
 

@@ -39,3 +39,5 @@ def test_missing_damaged_and_newer_studies_get_a_plain_message(page, tmp_path):
             expect(page.locator(".conclusion")).to_contain_text(message)
         (tmp_path / "study" / "result.json").unlink()
         expect(page.locator(".conclusion")).to_contain_text("No study in")
+        expect(page.locator(".st-key-live")).to_be_attached()
+    expect(page.locator(".live")).to_contain_text("not answering")
