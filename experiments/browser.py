@@ -12,6 +12,7 @@ from experiments.benchmarks.servers import wait_until_up
 from runtime.ports import free_port
 from tuner.commands.dashboard import dashboard_process
 
+PAGES = ("", "trade-offs", "acceptance", "what-if", "production", "export")
 CHROMIUM = next(
     filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
 )

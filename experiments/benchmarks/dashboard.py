@@ -20,7 +20,7 @@ from playwright.sync_api import Browser, Page
 from rich.console import Console
 
 from experiments.benchmarks.grown import add_looks, add_trials, seconds_of
-from experiments.browser import chromium, dashboard_on
+from experiments.browser import PAGES, chromium, dashboard_on
 from tuner.builtin.testbed import Testbed
 from tuner.progress import Progress
 from tuner.report.findings import Findings
@@ -28,7 +28,6 @@ from tuner.statistics import speedup
 
 LOOKS = 8640  # a day
 SETTLING_SECONDS = 40  # a browser compacts its heap about half a minute after loading a page
-PAGES = ("", "trade-offs", "acceptance", "what-if", "production", "export")
 LAPTOP: Any = {"width": 1366, "height": 900}
 
 

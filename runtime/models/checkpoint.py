@@ -52,7 +52,7 @@ class Checkpoint:
         stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
         return hashlib.sha256(repr(stamps).encode()).hexdigest()[:40]
 
-    @property
+    @cached_property
     def _weight_names(self) -> list[str]:
         shards = self.read_json(_INDEX).get("weight_map", {"": "model.safetensors"})
         return sorted(set(shards.values()))

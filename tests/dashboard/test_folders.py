@@ -2,10 +2,8 @@
 
 from playwright.sync_api import expect
 
-from experiments.browser import dashboard_on
+from experiments.browser import PAGES, dashboard_on
 from tests.tuner.worlds import finished_study, world
-
-PAGES = ("", "trade-offs", "acceptance", "what-if", "production", "export")
 
 
 def test_what_if_replays_the_studys_trace(page, tmp_path):

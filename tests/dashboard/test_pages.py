@@ -2,7 +2,6 @@
 
 import csv
 import json
-import re
 import shutil
 import signal
 import time
@@ -24,6 +23,7 @@ from tuner.progress import Live, Progress
 from tuner.report.findings import Findings
 from tuner.report.html import write_report
 from tuner.report.summary import headline
+from tuner.space import label
 from tuner.store import StudyFolder, yaml_text
 from tuner.watch import history
 from tuner.watch.signals import Recommendation, Signals
@@ -97,8 +97,8 @@ def traces(page, key):
     return {trace.get("name"): trace for trace in plot(page, key).evaluate("plot => plot.data")}
 
 
-def metric(page, label):
-    return page.get_by_test_id("stMetric").filter(has_text=label).get_by_test_id("stMetricValue")
+def metric(page, title):
+    return page.get_by_test_id("stMetric").filter(has_text=title).get_by_test_id("stMetricValue")
 
 
 def type_in(page, key, text):
@@ -178,7 +178,7 @@ def test_what_if(study, finished, page):
     config = finished.lead.replace(draft="ngram", k={1: 5, 3: 0})
     rate = predictor.under(concurrency=6).predict(config).values["throughput"]
     expect(page.locator(".conclusion")).to_contain_text(
-        re.compile(f"at 6 at a time.* {rate:.4g} tok")
+        f"at 6 at a time, {label(config)} gives {rate:.4g} tokens/s"
     )
     type_in(page, "slo", "ttft_p50: 1us")
     expect(page.locator(".conclusion")).to_contain_text("misses ttft_p50")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from statistics import mean
 from typing import Any
 
@@ -32,6 +33,7 @@ class Predictor:
     simulator: Simulator
 
     def __post_init__(self) -> None:
+        self._closed = cache(self._run_closed)
         self._variants: dict[str, Predictor] = {}
         self._scores: dict[str, Score] = {}
         self._windows: dict[tuple[Load, int | None], list[Window]] = {}
@@ -120,7 +122,7 @@ class Predictor:
             return read_trace(load.value).rate / self.study.workload.time_scale
         return load.value
 
-    def _closed(self, load: Load, requests: int, concurrency: int) -> Run:
+    def _run_closed(self, load: Load, requests: int, concurrency: int) -> Run:
         """The requests of `load`, sent as others finish and not on its schedule."""
         study, prompts = self.study, self.simulator.record.prompts
         window = make_window(load, study.workload, prompts, self.context, requests, 0, study.seed)

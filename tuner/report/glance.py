@@ -1,14 +1,15 @@
 """A study at a glance, while it runs and once it has ended."""
 
 import time
+from typing import get_args
 
-from tuner.progress import Status
+from tuner.progress import Phase, Status
 from tuner.report.charts import best_so_far
 from tuner.report.findings import Findings
 from tuner.report.summary import finalist_label, headline
 from tuner.scoring import UNITS
 
-_PHASES = ("load", "record", "profile", "search", "confirm")
+_PHASES = [phase for phase in get_args(Phase) if phase != "done"]
 
 
 def conclusion(findings: Findings) -> str:
