@@ -4,6 +4,7 @@ The folder holds the server's address and never its password. That stays in the 
 with libpq (PGPASSWORD, ~/.pgpass).
 """
 
+import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -20,6 +21,10 @@ _FORM = (
     "`storage` must be a URL like postgresql://USER:PASSWORD@HOST/DATABASE, with any @ or / in the "
     "password written as %40 or %2F."
 )
+_PASSING = {
+    getattr(sqlite3, f"SQLITE_{name}")
+    for name in ("BUSY", "LOCKED", "FULL", "IOERR", "READONLY", "CANTOPEN", "PERM", "NOMEM")
+}
 
 
 @dataclass
@@ -59,11 +64,36 @@ def explaining(
     except (DBAPIError, also) as error:
         cause = getattr(error.__cause__, "orig", None) or getattr(error, "orig", error)
         reason = str(cause).strip().partition("\n")[0].rstrip(".")
+        if url.drivername == "sqlite" and not _is_passing(cause):
+            raise _damaged(url) from None
         raise UserError(f"Cannot {verb} {public(url)}: {reason}.{advice}") from None
     except ModuleNotFoundError as error:
         raise UserError(
             "`storage` needs a driver: pip install 'specdec-tuner[postgres]'"
         ) from error
+
+
+@contextmanager
+def checking_contents(url: URL) -> Iterator[None]:
+    """Within this, trials that cannot be made sense of mean that the database is damaged."""
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError, AssertionError, RuntimeError):
+        raise _damaged(url) from None
+
+
+def _is_passing(cause: object) -> bool:
+    """Say whether SQLite failed for want of room, a lock or a permission, not over its contents."""
+    code = getattr(cause, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF
+    return code in _PASSING
+
+
+def _damaged(url: URL) -> UserError:
+    what = "it" if url.drivername == "sqlite" else "this study from it"
+    return UserError(
+        f"{public(url)} is damaged. Delete {what} and run the study again: only the search is "
+        "repeated, as records and measurements are kept elsewhere."
+    )
 
 
 def require_server(url: URL) -> None:

@@ -7,10 +7,12 @@ from runtime.errors import UserError
 from tuner.engines import ENGINES, LAUNCHABLE
 from tuner.engines.adapter import Adapter, Export, Options
 from tuner.engines.files import fresh_file
+from tuner.k_schedule import speedups_by_batch, with_safe_schedule
 from tuner.report.findings import Findings
-from tuner.report.summary import provenance
+from tuner.report.summary import header
 from tuner.result import Result
 from tuner.space import label
+from tuner.store import yaml_text
 from tuner.trials import read_trials
 
 _OURS_ALONE = ("memory", "verify_chunk", "draft_kv_share", "verification", "draft_quantization")
@@ -57,22 +59,51 @@ def export_text(
     result = findings.finished
     if config is None:
         config, flags = EngineConfig.parse(result.best), result.flags
-    notes = [provenance(result)]
+    notes = []
     if reason := doubt(result, adapter):
         notes.append(f"UNVERIFIED on {adapter.name}: {reason}.")
+    if result.engine != adapter.name:
+        if lacking := adapter.lacks(config, _same_vocabulary(findings, config)):
+            config = _best_runnable(findings, adapter, config)
+            notes.append(f"Left out, as {adapter.name} lacks them: {', '.join(lacking)}.")
+            notes.append(f"This is the best config that it can run, as predicted: {label(config)}.")
+        if result.engine == "builtin":
+            notes.append(f"It has no setting like these of ours: {', '.join(_OURS_ALONE)}.")
+        else:
+            notes.append(f"Left out: the base file and flags that {result.engine} ran with.")
+    config, heading = _safe_at_any_load(findings, config, adapter)
     start = f"Start it with: {adapter.start.replace('TARGET', shlex.quote(config.target))}"
+    comment = "\n".join([heading, *notes, start])
     if result.engine == adapter.name:
-        return findings.base_file.tuned(config, flags or {}, "\n".join([*notes, start]))
-    if lacking := adapter.lacks(config, _same_vocabulary(findings, config)):
-        config = _best_runnable(findings, adapter, config)
-        notes.append(f"Left out, as {adapter.name} lacks them: {', '.join(lacking)}.")
-        notes.append(f"This is the best config that it can run, as predicted: {label(config)}.")
-    if result.engine == "builtin":
-        notes.append(f"It has no setting like these of ours: {', '.join(_OURS_ALONE)}.")
-    else:
-        notes.append(f"Left out: the base file and flags that {result.engine} ran with.")
+        return findings.base_file.tuned(config, flags or {}, comment)
     export = Export(config, result.revisions, _same_vocabulary(findings, config))
-    return fresh_file(adapter, export, "\n".join([*notes, start]))
+    return fresh_file(adapter, export, comment)
+
+
+def builtin_text(findings: Findings, config: EngineConfig) -> str:
+    """Return `config` as a file for `tuner serve`."""
+    config, heading = _safe_at_any_load(findings, config, None)
+    return yaml_text(config.as_dict(), heading)
+
+
+def _safe_at_any_load(
+    findings: Findings, config: EngineConfig, adapter: Adapter | None
+) -> tuple[EngineConfig, str]:
+    """Return `config` and its header. If its study could not give it a k schedule and the engine
+    takes one, it gets one here."""
+    result, predictor = findings.finished, findings.predictor
+    speedups = result.predicted_speedup_by_batch
+    stored = speedups and config == EngineConfig.parse(result.best)
+    same_engine = result.engine == (adapter.name if adapter else "builtin")
+    if predictor and not (result.stopped_by and same_engine):
+        safe = with_safe_schedule(predictor, config)
+        if safe != config and not (
+            adapter and adapter.lacks(safe, _same_vocabulary(findings, safe))
+        ):
+            config, stored = safe, False
+    if not stored:
+        speedups = speedups_by_batch(predictor, config) if predictor else {}
+    return config, header(result, config, speedups)
 
 
 def _same_vocabulary(findings: Findings, config: EngineConfig) -> bool:

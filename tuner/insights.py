@@ -9,17 +9,17 @@ import numpy as np
 from runtime.config import EngineConfig
 from runtime.errors import BudgetError
 from runtime.step import Outcome, Work
+from tuner.measure.verdict import Standing
 from tuner.replay.predictor import Predictor
 from tuner.result import Acceptance, Finalist, ParetoPoint, Result
 from tuner.shortlist import Shortlist
-from tuner.standings import Standing
+from tuner.space import label
 from tuner.workload.traffic import Job, Window
 
 if TYPE_CHECKING:
     from tuner.search import Search
 
 _RATE_STEPS = 8
-_UNSTEADY = 1.2
 _COMFORTABLE = 0.5  # a utilisation
 
 
@@ -101,7 +101,7 @@ def overload_notes(predictor: Predictor) -> list[str]:
 
 def cost_per_million_tokens(finalist: Finalist, price_per_hour: float) -> float:
     """Averaged over the study's loads, idle time included."""
-    rates = [figures["throughput"] for figures in finalist.measured_figures.values()]
+    rates = [figures["throughput"] or 0 for figures in finalist.measured_figures.values()]
     return float(np.mean([price_per_hour / 3600 / max(rate, 1e-9) * 1e6 for rate in rates]))
 
 
@@ -109,8 +109,9 @@ def explain(result: Result, standing: Standing, search: "Search", seconds: float
     """Add to `result` what replay can say about it; of the knobs, only if `seconds` suffice."""
     predictor, space = search.predictor, search.space
     study, record = predictor.study, predictor.simulator.record
-    result.knobs = Shortlist(space, predictor, seconds).effects(standing.best.choices)
-    lead = (standing.contender or standing.best).config
+    candidates, contender = standing.candidates, standing.contender
+    result.knobs = Shortlist(space, predictor, seconds).effects(candidates[standing.best].choices)
+    lead = candidates[standing.best if contender is None else contender].config
     result.acceptance = acceptance_of_drafts(predictor, lead)
     if len(study.objectives) > 1:
         front = (space.config(choices) for choices in search.front())
@@ -119,19 +120,20 @@ def explain(result: Result, standing: Standing, search: "Search", seconds: float
             ParetoPoint(config=config.as_dict(), predicted=predictor.predict(config).values)
             for config in points.values()
         ]
-    for side, arm in {"speculation": standing.contender, "baseline": standing.baseline}.items():
-        if arm and study.slo:
-            result.predicted_max_rate[side] = max_rate(predictor, arm.config)
-        if arm and study.price_per_hour:
-            cost = cost_per_million_tokens(
-                arm.finalist(study, standing.rounds), study.price_per_hour
+    for side, index in {"speculation": contender, "baseline": standing.baseline}.items():
+        if index is None:
+            continue
+        finalist, config = result.finalists[index], candidates[index].config
+        if finalist.unmet and not predictor.predict(config).violation:
+            result.notes.append(
+                f"Replay expected {label(config)} to meet the limits that it missed, so no highest "
+                "rate is predicted for it."
             )
+        elif study.slo:
+            result.predicted_max_rate[side] = max_rate(predictor, config)
+        if study.price_per_hour:
+            cost = cost_per_million_tokens(finalist, study.price_per_hour)
             result.measured_cost_per_million_tokens[side] = cost
-    if standing.drift > _UNSTEADY:
-        result.notes.append(
-            f"The baseline's two launches were {standing.drift:.2f}x apart on the same requests, "
-            "so these times are no steadier than that. Is something else using this machine?"
-        )
     if result.objective == "throughput" and (study.workload.rate or study.workload.trace):
         result.notes.append(
             "Below saturation, arrivals set the throughput of every config; `objective: latency` "

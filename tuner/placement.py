@@ -49,7 +49,7 @@ class EngineChoice(Settings):
     ] = Field(default_factory=dict)
     devices: Annotated[tuple[Annotated[int, Field(ge=0)], ...], BeforeValidator(_numbers)] = ()
     timeout: Duration = 600
-    launches: int = Field(default=8, ge=4, le=100)
+    launches: int = Field(default=12, ge=4, le=100)
 
     @model_validator(mode="after")
     def _check_outside(self) -> Self:

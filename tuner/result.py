@@ -7,6 +7,8 @@ from pydantic import BaseModel
 from runtime.config import FormatVersion
 
 Verdict = Literal["speculate", "no_speculation", "tie", "infeasible", "unconfirmed"]
+Outcome = Literal["met", "missed", "unknown"]  # of a limit
+Stop = Literal["settled", "budget", "rounds", "launches", "interrupt"]  # why measuring ended
 Config = dict[str, Any]
 Figures = dict[str, dict[str, float]]  # by load, then by name
 
@@ -52,15 +54,17 @@ class Finalist(BaseModel):
     config: Config
     flags: Config = {}  # an outside engine's, where they differ from the study's first choices
     current: bool = False  # whether it is the outside engine's config as it stood
-    predicted: float  # the objective, as predicted before this config was first measured
+    predicted: float  # the objective, by a cost model that its own rounds have not corrected
     measured: float | None
     predicted_figures: Figures
-    measured_figures: Figures = {}
+    measured_figures: dict[str, dict[str, float | None]] = {}  # None where it was not read
+    speedup: Interval | None = None  # over the best baseline, on the rounds that both ran
     rounds: int = 0
-    unmet: list[str] = []  # measured constraints that it breaks
-    unproven: list[str] = []  # limits that too few measured requests speak for
+    slo: dict[str, Outcome] = {}
+    unmet: list[str] = []  # the limits and other constraints that it is shown to miss
+    unproven: list[str] = []  # the limits that it is not known to meet or to miss
     measured_seconds: dict[str, float] = {}  # in draft, score and verify
-    measured_acceptance_by_position: list[float] = []
+    measured_acceptance_by_position: list[float] | None = []
     equality: Equality = Equality()
 
 
@@ -98,6 +102,13 @@ class Result(BaseModel):
     # For an outside engine: the winner against its config as it stood, and the keys that differ.
     speedup_over_current: Interval | None = None
     changes: list[str] = []
+    stopped_by: Stop | None = None  # Results of 0.1.0 do not say.
+    measured_at: float | None = None  # the Unix time of the first round
+    # For an unconfirmed verdict: estimates of the further measuring that would settle it.
+    rounds_to_settle: int | None = None
+    seconds_to_settle: float | None = None
+    # The winner's throughput over that without speculation, by the requests in flight.
+    predicted_speedup_by_batch: dict[int, float] = {}
     objective: str
     finalists: list[Finalist] = []
     trials: int = 0
@@ -128,5 +139,7 @@ class Result(BaseModel):
 
     @property
     def baseline(self) -> Finalist | None:
+        """Return the finalist without speculation that the speedup is over."""
         plain = [f for f in self.finalists if f.config["draft"] == "none"]
-        return self.winner if self.winner in plain else next(iter(plain), None)
+        compared = [f for f in plain if f.measured is not None and f.speedup is None]
+        return self.winner if self.winner in plain else next(iter(compared or plain), None)

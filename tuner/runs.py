@@ -30,6 +30,7 @@ class Run:
     counters: Counters = field(default_factory=Counters)
     phase_seconds: tuple[float, float, float] = (0, 0, 0)  # draft, score, verify
     outputs: list[list[int]] = field(default_factory=list)  # for each job; measured runs only
+    unread: tuple[str, ...] = ()  # The figures that the engine's counters do not give.
 
     def delayed(self, seconds: float, concurrency: int | None) -> "Run":
         """As if each request had spent `seconds` on its way in."""

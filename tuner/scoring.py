@@ -31,7 +31,7 @@ def percentile(values: np.ndarray, rank: float) -> float:
     return float(np.percentile(values, rank, method="inverted_cdf")) if len(values) else 0.0
 
 
-def requests_to_prove(limit: Limit) -> int:
+def requests_to_estimate(limit: Limit) -> int:
     """With fewer, not even one request is expected beyond the percentile."""
     return max(math.ceil(round(100 / (100 - limit.percentile), 6)), 10)
 
@@ -68,7 +68,6 @@ class Score:
 
     values: dict[str, float]  # by objective: the geometric mean over the loads
     constraints: dict[str, float]  # the worst over the loads; met at 0 or below
-    unproven: list[str]  # limits that too few requests speak for
     loads: dict[str, dict[str, float]]  # each load's figures
 
     @property
@@ -83,14 +82,13 @@ class Score:
 
 def cannot_run(study: Study) -> Score:
     worst: dict[str, float] = {name: 1e9 if name == "latency" else 0.0 for name in study.objectives}
-    return Score(worst, {"memory": 1e3}, [], {})
+    return Score(worst, {"memory": 1e3}, {})
 
 
 def score(study: Study, runs: Sequence[Sequence[Run]]) -> Score:
     """`runs` holds, for each of the study's loads, the runs to pool."""
     limits, loads = study.limits, {}
     constraints: dict[str, float] = {"memory": 0}
-    unproven = set()
 
     def constrain(name: str, value: float) -> None:
         constraints[name] = max(value, constraints.get(name, -math.inf))
@@ -104,13 +102,11 @@ def score(study: Study, runs: Sequence[Sequence[Run]]) -> Score:
             constrain("growing queue", float(np.median([queue_growth(run) for run in pooled])))
         for limit in limits:
             constrain(limit.name, figures[limit.name] / limit.seconds - 1)
-            if figures["requests"] < requests_to_prove(limit):
-                unproven.add(limit.name)
     values: dict[str, float] = {
         name: math.prod(figures[name] for figures in loads.values()) ** (1 / len(loads))
         for name in study.objectives
     }
-    return Score(values, constraints, sorted(unproven), loads)
+    return Score(values, constraints, loads)
 
 
 def pooled_counters(runs: Sequence[Run]) -> Counters:

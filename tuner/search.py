@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import optuna
+from optuna.distributions import CategoricalDistribution
 from optuna.exceptions import StorageInternalError
 from optuna.samplers import TPESampler
 from optuna.storages import RDBStorage
@@ -17,11 +18,11 @@ from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy import URL
 
 from runtime.config import KNOBS, LEVERS
-from tuner.database import explaining, sqlite_url
+from tuner.database import checking_contents, explaining, sqlite_url
 from tuner.replay.predictor import Predictor
 from tuner.space import Choices, Space
 from tuner.store import StudyFolder
-from tuner.trials import ATTRIBUTE
+from tuner.trials import ATTRIBUTE, parse_trial
 
 _LONGEST_WALK = 400
 _MOST_SHOWN, _LEADERS, _SAMPLED = 640, 32, 160  # trials that the sampler learns from
@@ -46,7 +47,7 @@ class Search:
         directions: Any = [
             "minimize" if goal == "latency" else "maximize" for goal in study.objectives
         ]
-        with self._storing():
+        with checking_contents(self._url), self._storing():
             if not server and not folder.database.exists():
                 _create_database(folder.database)
             self._stored = optuna.create_study(
@@ -59,8 +60,9 @@ class Search:
         seed = (study.seed + len(earlier)) % 2**32
         self._sampler = TPESampler(seed=seed, multivariate=False, constant_liar=False)
         self._rng = random.Random(seed)
-        self._show_sampler(earlier)
-        self.tried = {self._key(trial.params): trial.params for trial in earlier}
+        with checking_contents(self._url):
+            self._show_sampler(earlier)
+            self.tried = dict(map(self._checked, earlier))
 
     def run(self, trials: int, go_on: Callable[[], bool]) -> None:
         """Until `trials` distinct configs are scored, or none is left, or `go_on` says no. It is
@@ -90,6 +92,19 @@ class Search:
     def front(self) -> list[Choices]:
         """The feasible trials that no other beats on every objective."""
         return [trial.params for trial in self._live.best_trials]
+
+    def _checked(self, trial: FrozenTrial) -> tuple[str, Choices]:
+        """Return a stored trial's key and choices, or raise if any part of it is not as stored."""
+        parse_trial(trial.number, trial.user_attrs[ATTRIBUTE])
+        for name, distribution in trial.distributions.items():
+            if distribution != CategoricalDistribution(self.space.values[name]):
+                raise ValueError(name)
+        if (
+            self.space.complete(trial.params) != trial.params
+            or "violation" not in trial.constraints
+        ):
+            raise ValueError(trial.number)
+        return self._key(trial.params), trial.params
 
     def _show_sampler(self, trials: list[FrozenTrial]) -> None:
         self._live = optuna.create_study(directions=self._stored.directions, sampler=self._sampler)

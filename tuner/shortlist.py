@@ -51,7 +51,9 @@ class Shortlist:
             tried, key=lambda each: (self.in_earnest(each), self.rank(each)), reverse=True
         )
         leaders: dict[str, Choices] = {}
-        for choices in (*ranked, self._space.complete({"draft": "none"})):
+        # However short the search was, no draft is ruled out without having been replayed.
+        defaults = [self._space.complete({"draft": name}) for name in self._space.values["draft"]]
+        for choices in (*ranked, *defaults):
             leaders.setdefault(choices["draft"], choices)
         baseline = self.polish(leaders.pop("none"), fixed=("draft",))
         drafts = [self.polish(choices, fixed=("draft",)) for choices in leaders.values()]

@@ -44,6 +44,8 @@ _FAMILY_DRAFTS = {
     r"meta-llama/Llama-3\.[123]-(?:3|8|70)B(-Instruct)?": (r"meta-llama/Llama-3.2-1B\1",),
 }
 
+_USUAL_ROUNDS = 24
+
 Objective = Literal["throughput", "goodput", "latency"]
 Positive = Annotated[float, Field(gt=0)]
 
@@ -116,7 +118,7 @@ class Search(Settings):
     schedules: bool = True
     trials: int = Field(default=320, ge=1, le=100_000)
     finalists: int = Field(default=2, ge=1, le=16)
-    rounds: int = Field(default=24, ge=3, le=1000)
+    rounds: int | None = Field(default=None, ge=3, le=1000)
 
     @field_validator("k", "prefill_chunk", "verify_chunk", "draft_kv_share", "verification")
     @classmethod
@@ -233,7 +235,17 @@ class Study(Deployment):
     @property
     def seconds(self) -> float:
         """The budget. An outside engine must be started several times."""
-        return self.budget or (1800 if self.engine.outside else 300)
+        return self.budget or self._usual_seconds
+
+    @property
+    def usual_rounds(self) -> int:
+        """Return the most rounds that one run measures. More budget allows more."""
+        scaled = round(_USUAL_ROUNDS * max(self.seconds / self._usual_seconds, 1))
+        return self.search.rounds or min(scaled, 1000)
+
+    @property
+    def _usual_seconds(self) -> float:
+        return 1800 if self.engine.outside else 300
 
     @property
     def drafts(self) -> list[str]:

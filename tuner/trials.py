@@ -5,9 +5,10 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic import TypeAdapter
 from sqlalchemy import NullPool, create_engine, text
 
-from tuner.database import explaining, stored_url
+from tuner.database import checking_contents, explaining, stored_url
 from tuner.scoring import Score
 from tuner.store import StudyFolder
 
@@ -32,10 +33,19 @@ class Trial:
     predicted: Score
 
 
+_TRIAL = TypeAdapter(Trial)
+
+
 def read_trials(folder: StudyFolder, study: str, after: int = -1) -> list[Trial]:
     if not (url := stored_url(folder, study)):
         return []
     with explaining(url, "read"), create_engine(url, poolclass=NullPool).connect() as connection:
         rows = connection.execute(_QUERY, {"study": study, "key": ATTRIBUTE, "after": after}).all()
-    stored = ((number, json.loads(value)) for number, value in rows)
-    return [Trial(number, data["knobs"], Score(**data["score"])) for number, data in stored]
+    with checking_contents(url):
+        return [parse_trial(number, json.loads(value)) for number, value in rows]
+
+
+def parse_trial(number: int, attribute: Any) -> Trial:
+    return _TRIAL.validate_python(
+        {"number": number, "knobs": attribute["knobs"], "predicted": attribute["score"]}
+    )

@@ -7,14 +7,12 @@ from dashboard.widgets import choice, conclusion, download, entry, heading, tabl
 from runtime.config import EngineConfig
 from runtime.settings import user_path
 from tuner.engines import ENGINES
-from tuner.export import export_text
+from tuner.export import builtin_text, export_text
 from tuner.report.charts import finalist_names
 from tuner.report.compare import compare_studies
 from tuner.report.findings import Findings
-from tuner.report.summary import provenance
 from tuner.report.trial_table import trials_csv
 from tuner.result import Result
-from tuner.store import yaml_text
 
 
 def render() -> None:
@@ -43,7 +41,7 @@ def _render_config(findings: CachedFindings, result: Result) -> None:
         engine = choice("Engine", "engine", ["builtin", *ENGINES], result.engine)
     config = EngineConfig.parse(finalists[index].config)
     if engine == "builtin":
-        name, text = "tuned.yaml", yaml_text(config.as_dict(), provenance(result))
+        name, text = "tuned.yaml", builtin_text(findings, config)
     else:
         adapter = ENGINES[engine]
         name, text = (

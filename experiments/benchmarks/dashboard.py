@@ -22,9 +22,9 @@ from rich.console import Console
 from experiments.benchmarks.grown import add_looks, add_trials, seconds_of
 from experiments.browser import PAGES, chromium, dashboard_on
 from tuner.builtin.testbed import Testbed
+from tuner.measure.statistics import Estimate, Ratio
 from tuner.progress import Progress
 from tuner.report.findings import Findings
-from tuner.statistics import speedup
 
 LOOKS = 8640  # a day
 SETTLING_SECONDS = 40  # a browser compacts its heap about half a minute after loading a page
@@ -95,8 +95,10 @@ def disturbance(browser: Browser, url: str, findings: Findings, pairs: int) -> d
             progress.advance()
     used += sum(sum(process.cpu_times()[:2]) for process in others)
     closed, opened = (np.stack([np.ones(pairs), side], -1)[:, None] for side in seconds)
+    ratio = Ratio.of(opened, closed)
+    speedup = Estimate(ratio.centre, pairs, ratio.error).interval(0.05)
     return {
-        "throughput, open over suspended": speedup(opened, closed).model_dump(),
+        "throughput, open over suspended": speedup.model_dump(),
         "share of one core that the browser and the server used": used / seconds[1].sum(),
     }
 

@@ -25,8 +25,9 @@ def errors(findings: Findings) -> dict[str, Any]:
     """Each measured figure, and how far off its prediction was."""
     return {
         f"{finalist_label(finalist)}, chunk {finalist.config['prefill_chunk']}, {load}": {
-            name: f"{measured[name]:.3g}, {predicted[name] / measured[name] - 1:+.1%}"
+            name: f"{value:.3g}, {predicted[name] / value - 1:+.1%}"
             for name in FIGURES
+            if (value := measured[name])
         }
         for finalist in findings.finalists
         for load, measured in finalist.measured_figures.items()

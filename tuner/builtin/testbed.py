@@ -148,6 +148,14 @@ class Testbed:
         run.outputs = [request.output for request in requests]
         return run
 
+    def probe(self, window: Window) -> Run:
+        """Serve `window` without speculation, and keep no timing of it."""
+        self.shard(self.base.tensor_parallel)
+        if self.engine.config != self._roomy:
+            self.engine.reconfigure(self._roomy)
+        self.engine.scheduler.forget()
+        return self._drive(window)[0]
+
     def compare(self, job: Job, plain: list[int], speculated: list[int]) -> Difference | None:
         if plain != speculated:
             self.engine.reconfigure(self._roomy)

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from runtime.config import EngineConfig
+from tuner.measure.slo import outcomes
 from tuner.scoring import score
 from tuner.spec import Study
 from tuner.workload.corpus import build_corpus
@@ -32,10 +33,12 @@ def bench_config(config_path: Path, study_path: Path, as_json: bool) -> None:
         window = make_window(load, workload, corpus.unseen, context, size, 0, study.seed + 1)
         runs.append([testbed.measure(testbed.base, window)])
     measured = score(study, runs)
-    unmet = [name for name, value in measured.constraints.items() if value > 0]
+    found = outcomes(study, [[each] for each in runs])
+    unmet = [name for name, outcome in found.items() if outcome == "missed"]
+    unproven = [name for name, outcome in found.items() if outcome == "unknown"]
     if as_json:
         report = {"kind": "measured", **measured.values, "loads": measured.loads, "unmet": unmet}
-        report |= {"unproven": measured.unproven, "config": testbed.base.as_dict()}
+        report |= {"unproven": unproven, "config": testbed.base.as_dict()}
         print(json.dumps(report | {"hardware": testbed.hardware, "notes": notes}, indent=2))
         return
     for name, figures in measured.loads.items():
@@ -43,6 +46,6 @@ def bench_config(config_path: Path, study_path: Path, as_json: bool) -> None:
         print("\n".join(f"  {key:<18} {value:.4g}" for key, value in figures.items()))
     notes += [f"Misses {name}." for name in unmet]
     notes += [
-        f"Too few requests to prove {name}; set `workload.requests`." for name in measured.unproven
+        f"Whether it meets {name} is not known; raise `workload.requests`." for name in unproven
     ]
     print("\n".join(notes), end="\n" * bool(notes))

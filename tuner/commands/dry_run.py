@@ -86,11 +86,10 @@ def _outside(study: Study, options: RunOptions) -> list[str]:
     if missing := [str(file) for file in files if not (file.is_file() or options.ray)]:
         raise UserError(f"There is no file {missing[0]}. Check its spelling.")
     readable = [model for model in models if "gguf" not in model.lower()]
-    launches = min(len(names) + study.search.finalists + 3, study.engine.launches)
     return [
         _download([Checkpoint(model) for model in readable]),
         f"Memory: whatever {study.engine.name} takes with the file below, one launch at a time.",
-        f"Time: at most {study.seconds / 60:.3g} minutes, with up to {launches} launches.",
+        f"Time: at most {study.seconds / 60:.3g} minutes and {study.engine.launches} launches.",
         f"Every launch inherits:\n{base.hide(base.text)}",
     ]
 

@@ -9,7 +9,7 @@ from tuner.store import replace_file
 
 
 def export_study(folder: Path, engine: str, output: Path | None, unverified: bool) -> None:
-    adapter, findings = adapter_for(engine), Findings.of(folder)
+    adapter, findings = adapter_for(engine), Findings.last_finished(folder)
     result = findings.finished
     if not unverified and (reason := doubt(result, adapter)):
         raise UserError(

@@ -11,7 +11,7 @@ from tuner.watch.rules import prometheus_rules
 
 
 def write_monitoring(folder: Path, study: Path | None) -> None:
-    rules = prometheus_rules(Judge(Findings.of(study)) if study else None)
+    rules = prometheus_rules(Judge(Findings.last_finished(study)) if study else None)
     files = {
         "specdec-rules.yaml": yaml_text(rules, "For `rule_files` in prometheus.yml."),
         "specdec-grafana.json": json.dumps(grafana_dashboard(), indent=2) + "\n",

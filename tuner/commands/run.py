@@ -22,9 +22,12 @@ from tuner.workload.prompts import Sample, sample_study
 from tuner.workload.traces import read_trace
 
 if TYPE_CHECKING:
-    from tuner.study import StudyRun
+    from tuner.study.run import StudyRun
 
 _INTERRUPTED = 130
+_KEPT = (
+    "This run shows less than the one before it, so result.json and tuned.yaml stay as they were."
+)
 
 
 def run_study(path: Path | None, out: Path, options: RunOptions) -> int:
@@ -44,13 +47,15 @@ def run_study(path: Path | None, out: Path, options: RunOptions) -> int:
             workers, idle_seconds = open_workers(study, options, progress, stack)
             run = _run_type(study)(study, sample, workers, folder, progress, started + idle_seconds)
             result = run.run()
-        print(f"\n{summary(result)}\n\n{_next_step(result, folder)}", flush=True)
-        if dashboard and console.is_terminal and not run.interrupted:
+        kept = "" if run.published else f"{_KEPT}\n"
+        print(f"\n{summary(result)}\n\n{kept}{_next_step(result, study, folder)}", flush=True)
+        interrupted = result.stopped_by == "interrupt"
+        if dashboard and console.is_terminal and not interrupted:
             console.print("The dashboard stays open; Ctrl-C closes it.")
             dashboard.wait()
     if any(finalist.equality.faults for finalist in result.finalists):
         return 1
-    return _INTERRUPTED if run.interrupted else 0
+    return _INTERRUPTED if interrupted else 0
 
 
 def check_study(study: Study, options: RunOptions) -> Sample:
@@ -79,9 +84,11 @@ def _run_type(study: Study) -> "type[StudyRun]":
     return BuiltinRun
 
 
-def _next_step(result: Result, folder: StudyFolder) -> str:
+def _next_step(result: Result, study: Study, folder: StudyFolder) -> str:
     place = shlex.quote(str(folder.path))
     if result.verdict == "unconfirmed":
+        if result.stopped_by == "rounds" and study.search.rounds:
+            return "Next: raise `search.rounds` and run the same command; it goes on from here."
         return "Next: run the same command again; it goes on from here."
     if result.verdict == "infeasible":
         return f"Next, to try other limits: tuner dashboard {place}"

@@ -93,7 +93,7 @@ def watch(
     interval: float,
     window: float,
 ) -> None:
-    judge, console = Judge(Findings.of(study)) if study else None, Console()
+    judge, console = Judge(Findings.last_finished(study)) if study else None, Console()
 
     def line(signals: Signals) -> str:
         return json.dumps({**signals.model_dump(), "conclusion": signals.conclusion})

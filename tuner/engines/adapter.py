@@ -25,6 +25,8 @@ VLLM_SERIES = {
     "generation_tokens": "generation_tokens_total",
     "requests": "request_success_total",
     "preemptions": "num_preemptions_total",
+    "cache_queries": "prefix_cache_queries_total",  # This and the next count tokens.
+    "cache_hits": "prefix_cache_hits_total",
     "ttft": "time_to_first_token_seconds",
     # Not the inter-token latency, which counts steps and so rises as speculation speeds text up.
     "tpot": "request_time_per_output_token_seconds",

@@ -16,7 +16,7 @@ class TensorRt(Adapter):
     series = {
         name: series
         for name, series in VLLM_SERIES.items()
-        if name not in ("drafts", "preemptions")
+        if name not in ("drafts", "preemptions", "cache_queries", "cache_hits")
     } | {
         "accepted_at": "spec_decode_accepted_tokens_total",
         "drafted_at": "spec_decode_drafted_tokens_total",

@@ -14,7 +14,11 @@ from tuner.watch.signals import read_signals
 
 def read_counters(reading: Reading, k: int) -> Counters:
     """What happened in `reading`, where no step drafted more than `k` tokens."""
-    counters = Counters(preemptions=round(reading.count("preemptions")))
+    counters = Counters(
+        prompt_tokens=round(reading.count("cache_queries")),
+        cached_tokens=round(reading.count("cache_hits")),
+        preemptions=round(reading.count("preemptions")),
+    )
     signals = read_signals(reading, 0, None)
     if not (k and signals.acceptance_length and signals.mean_k):
         return counters
@@ -30,6 +34,18 @@ def read_counters(reading: Reading, k: int) -> Counters:
     counters.by_accepted = np.bincount(accepted, minlength=MAX_K + 1).tolist()
     counters.by_drafted = np.bincount(drafted, minlength=MAX_K + 1).tolist()
     return counters
+
+
+def unread_figures(reading: Reading) -> tuple[str, ...]:
+    """Return the figures that `read_counters` had to leave at 0, or to make up for replay."""
+    given = {name for name, _ in reading.counts}
+    needs = {
+        "cache_hit_rate": "cache_queries",
+        "preemptions": "preemptions",
+        "accepted_per_position": "accepted_at" if reading.count("drafts") else None,
+    }
+    lacking = (figure for figure, series in needs.items() if series and series not in given)
+    return "draft_waits", "drafted_per_position", *lacking
 
 
 def likely_hits(

@@ -19,6 +19,7 @@ from tuner.workload.traffic import Job, Window
 
 _SLOW_SECONDS = 2.0  # a series of growing steps ends after one this slow
 _TINY, _SHORT = 8, 128  # tokens of a prompt
+_FULL_BATCH_ROWS = 4  # for each request
 _LEAST_STEPS, _PLAIN_STEPS, _STEADY_STEPS = 4, 14, 120
 
 
@@ -75,7 +76,9 @@ class Calibrator:
         return Calibration(timings, request_seconds)
 
     def _prefills(self, batch: int, request_seconds: float) -> Iterator[Timing]:
-        longest = min(max(len(prompt.tokens) for prompt in self._prompts) * batch, self._room(1))
+        # These also show what the rows of a full batch cost, which an export's k schedule rests on.
+        prompts = max(len(prompt.tokens) for prompt in self._prompts) * batch
+        longest = min(max(prompts, _FULL_BATCH_ROWS * self._report.seats), self._room(1))
         for size in (min(n, self._room(1)) for n in KNOTS if _TINY <= n <= self._report.chunk):
             seconds = median(self._first_tokens(size))
             load = StepLoad(1, size, 0, (0,), (), size, size * (size - size // 2), 0, 0)

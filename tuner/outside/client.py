@@ -9,7 +9,7 @@ from typing import Any
 
 import aiohttp
 
-from tuner.outside.launch import Launch, LaunchError
+from tuner.outside.launch import LastingError, Launch, LaunchError
 from tuner.runs import Served
 
 _STREAM = {"stream": True, "stream_options": {"include_usage": True}}
@@ -45,7 +45,7 @@ def send(
     try:
         asyncio.run(_send_all(launch, bodies, replies, concurrency, timeout))
     except TimeoutError as error:
-        raise LaunchError(f"it sent nothing for {timeout:g} s (`engine.timeout`)") from error
+        raise LastingError(f"it sent nothing for {timeout:g} s (`engine.timeout`)") from error
     errors = [reply.error or "it gave no usage" for reply in replies if not reply.served]
     launch.require_alive(wait=3 if errors else 0)
     if len(errors) == len(replies):

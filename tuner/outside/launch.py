@@ -12,10 +12,10 @@ from typing import Any
 
 import httpx
 
-from runtime.errors import UserError
 from runtime.ports import free_port
 from tuner.engines.files import BaseFile, put
 from tuner.hardware import gpus
+from tuner.measure.rounds import CandidateError
 from tuner.placement import EngineChoice
 from tuner.processes import child_process
 
@@ -25,8 +25,12 @@ _POLL_SECONDS = 0.2
 _ADDRESS = re.compile(r"ssl-.*|uds|api-prefix|host|port")  # where it would serve in production
 
 
-class LaunchError(UserError):
+class LaunchError(CandidateError):
     """The engine crashed, hung or did not do what its file asked."""
+
+
+class LastingError(LaunchError):
+    """A second launch would do the same, or would take too long to find out."""
 
 
 def visible_devices(choice: EngineChoice) -> str | None:
@@ -86,7 +90,7 @@ class Launch:
                     return
             self._tick()
             time.sleep(_POLL_SECONDS)
-        raise LaunchError(f"it was not ready after {self._choice.timeout:g} s (`engine.timeout`)")
+        raise LastingError(f"it was not ready after {self._choice.timeout:g} s (`engine.timeout`)")
 
     def require_alive(self, wait: float = 0) -> None:
         with suppress(subprocess.TimeoutExpired):

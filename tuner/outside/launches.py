@@ -10,7 +10,7 @@ from runtime.config import EngineConfig
 from runtime.errors import UserError
 from tuner.engines.adapter import Options, Report
 from tuner.engines.files import BaseFile
-from tuner.outside.launch import LaunchError
+from tuner.outside.launch import LastingError, LaunchError
 from tuner.outside.testbed import Testbed
 from tuner.space import label
 from tuner.store import StudyFolder, replace_file
@@ -30,7 +30,20 @@ class Launches:
     def run(
         self, testbed: Testbed, config: EngineConfig, flags: Options, work: Callable[[Report], T]
     ) -> T:
-        """An engine that is up with the same file is used again. A LaunchError names the log."""
+        """An engine that is up with the same file is used again. A LaunchError names the log.
+
+        A launch may fail for a passing reason, such as a taken port, so it gets a second try.
+        """
+        try:
+            return self._try(testbed, config, flags, work)
+        except LaunchError as error:
+            if isinstance(error, LastingError):
+                raise
+        return self._try(testbed, config, flags, work)
+
+    def _try(
+        self, testbed: Testbed, config: EngineConfig, flags: Options, work: Callable[[Report], T]
+    ) -> T:
         base, text = self.base, self.base.tuned(config, flags)
         if not testbed.runs(text):
             self.count += 1
@@ -45,14 +58,14 @@ class Launches:
             self.start_seconds = max(self.start_seconds, time.monotonic() - started)
             if self.version not in (None, report.version):
                 raise UserError(
-                    f"This folder's records are of {base.engine} {self.version}, and "
-                    f"{report.version} is running. Choose another --out."
+                    f"{base.engine} changed from {self.version} to {report.version} during this "
+                    "run. Run the same command to measure the new version."
                 )
             result = work(report)
         except LaunchError as error:
             replace_file(log, base.hide(testbed.log()).encode())
             testbed.close()
             problem = f"{base.engine} failed with {label(config)}: {error}. Its log is {log}"
-            raise LaunchError(base.hide(problem)) from error
+            raise type(error)(base.hide(problem)) from error
         replace_file(log, base.hide(testbed.log()).encode())
         return result

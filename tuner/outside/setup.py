@@ -91,6 +91,14 @@ def _model_config(name: str, base: BaseFile) -> Options:
     return {}
 
 
+def local_files(study: Study) -> list[tuple[str, int, int]]:
+    """Return the name, size and time of each file of the models that are on this disk."""
+    models = (Path(split_draft(name)[1]) for name in (study.target, *study.drafts))
+    local = [model for model in models if model.is_absolute() and model.exists()]
+    paths = (path for model in local for path in (model.iterdir() if model.is_dir() else [model]))
+    return sorted((str(p), p.stat().st_size, p.stat().st_mtime_ns) for p in paths if p.is_file())
+
+
 def narrowed(study: Study, base: BaseFile, report: Report) -> tuple[Study, list[str]]:
     """`study` with only what its engine can do, and notes on what that left out."""
     adapter, search, usual = base.adapter, study.search, Search()

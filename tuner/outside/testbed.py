@@ -10,12 +10,11 @@ from typing import Any
 import httpx
 
 from runtime.config import EngineConfig
-from runtime.counters import Counters
 from runtime.errors import UserError
 from tuner.engines.adapter import Report
 from tuner.engines.files import BaseFile
 from tuner.hardware import core_count, gpus, processor_name
-from tuner.outside.acceptance import read_counters
+from tuner.outside.acceptance import read_counters, unread_figures
 from tuner.outside.calibration import Calibration, Calibrator
 from tuner.outside.client import Reply, send
 from tuner.outside.launch import Launch, LaunchError, visible_devices
@@ -23,7 +22,7 @@ from tuner.placement import EngineChoice
 from tuner.replay.record import Answer
 from tuner.runs import Run
 from tuner.spec import Study
-from tuner.watch.scrape import Source
+from tuner.watch.scrape import Reading, Source
 from tuner.workers import LOCAL
 from tuner.workload.corpus import Corpus, Prompt, build_corpus
 from tuner.workload.prompts import Sample
@@ -132,10 +131,11 @@ class Testbed:
         return calibrator.run(batch, rows, request_seconds)
 
     def measure(self, config: EngineConfig, window: Window) -> Run:
-        self._counted(config)
+        self._scrape()
         replies = self._send(window)
         served = [request for reply in replies if (request := reply.served)]
-        seconds, counters = max(request.finished for request in served), self._counted(config)
+        seconds, reading = max(request.finished for request in served), self._scrape()
+        counters = read_counters(reading, config.max_k)
         counters.generation_tokens = sum(request.tokens for request in served)
         # It does not count its steps, so they are taken from how many requests were under way.
         under_way = sum(request.finished - request.arrived for request in served) / seconds
@@ -144,18 +144,19 @@ class Testbed:
         )
         counters.steps = round(counters.request_steps / min(max(under_way, 1), self._report.seats))
         outputs = [self._tokens(reply) if reply.served else [] for reply in replies]
-        return Run(served, len(replies) - len(served), seconds, counters, outputs=outputs)
+        failed, unread = len(replies) - len(served), unread_figures(reading)
+        return Run(served, failed, seconds, counters, outputs=outputs, unread=unread)
 
     @property
     def _running(self) -> Launch:
         assert self._launch
         return self._launch
 
-    def _counted(self, config: EngineConfig) -> Counters:
-        """Since the last call."""
+    def _scrape(self) -> Reading:
+        """Return what the engine has counted since the last call."""
         time.sleep(_METRICS_LAG_SECONDS)
         try:
-            return read_counters(self._metrics.since_last(), config.max_k)
+            return self._metrics.since_last()
         except UserError as error:
             self._running.require_alive(wait=2)
             raise LaunchError(str(error).rstrip(".")) from error

@@ -11,7 +11,7 @@ from runtime.config import EngineConfig
 from runtime.errors import BudgetError
 from tuner.replay.simulator import Simulator
 from tuner.runs import Run
-from tuner.scoring import Score, cannot_run, requests_to_prove, score
+from tuner.scoring import Score, cannot_run, requests_to_estimate, score
 from tuner.spec import Load, Study
 from tuner.workload.traces import read_trace
 from tuner.workload.traffic import Window, make_window
@@ -80,7 +80,7 @@ class Predictor:
         if (load, size) not in self._windows:
             study, prompts = self.study, self.simulator.record.prompts
             length = size or study.workload.requests or self._steady_size(load)
-            wanted = max(len(prompts), *(2 * requests_to_prove(x) for x in study.limits), 1)
+            wanted = max(len(prompts), *(2 * requests_to_estimate(x) for x in study.limits), 1)
             count = math.ceil(min(wanted, _OPEN_LOOP_REQUESTS[1]) / length)
             if load.kind != "concurrency":
                 count = max(count, min(_TRACE_WINDOWS, _OPEN_LOOP_REQUESTS[0] // length))

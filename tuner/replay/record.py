@@ -40,6 +40,11 @@ class Record:
     answers: list[Answer]
     guesses: dict[str, list[Guesses]]
 
+    def copy(self) -> "Record":
+        """Return one that can be extended without changing this."""
+        guesses = {draft: list(each) for draft, each in self.guesses.items()}
+        return Record(list(self.prompts), list(self.answers), guesses)
+
     def chain_runs(self, index: int, draft: str, method: str) -> list[int]:
         """How many tokens of an endless chain are accepted."""
         answer, guesses = self.answers[index], self.guesses[draft][index]

@@ -177,8 +177,8 @@ def acceptance_by_position(
         (f"{draft_name(a.draft)}, predicted", a.draft, a.by_position, False) for a in recorded
     ]
     # Of a draft's finalists, the one with the longest line.
-    lines = sorted(finalists, key=lambda f: len(f.measured_acceptance_by_position))
-    longest = {f.config["draft"]: f.measured_acceptance_by_position for f in lines}
+    lines = sorted(finalists, key=lambda f: len(f.measured_acceptance_by_position or []))
+    longest = {f.config["draft"]: f.measured_acceptance_by_position or [] for f in lines}
     series += [
         (f"{draft_name(draft)}, measured", draft, rates, True) for draft, rates in longest.items()
     ]

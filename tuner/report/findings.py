@@ -23,16 +23,19 @@ if TYPE_CHECKING:
 class Findings:
     folder: StudyFolder
     status: progress.Status | None
-    result: Result | None  # None while a study other than the last to finish is under way
+    result: Result | None  # None while a study is running, or if none has finished
 
     @classmethod
     def of(cls, path: Path) -> Self:
         folder = StudyFolder(path)
         status, result = folder.read(progress.FILE, progress.Status), folder.result()
-        current = not status or status.phase == "done"
-        if status and result and not status.running:
-            current = status.study in ("", result.study)
-        return cls(folder, status, result if current else None)
+        return cls(folder, status, None if status and status.running else result)
+
+    @classmethod
+    def last_finished(cls, path: Path) -> Self:
+        """Return the folder's result, even while another run is under way there."""
+        folder = StudyFolder(path)
+        return cls(folder, folder.read(progress.FILE, progress.Status), folder.result())
 
     @property
     def finished(self) -> Result:

@@ -31,7 +31,7 @@ def _section(title: str, section: sections.Section) -> str:
 
 
 def write_report(folder: Path, output: Path, with_text: bool) -> Path:
-    findings = Findings.of(folder)
+    findings = Findings.last_finished(folder)
     result, predictor, lead = findings.result, findings.predictor, findings.lead
     if not result or not predictor:
         raise UserError(f"{folder} has no finished study; `tuner run` makes one.")

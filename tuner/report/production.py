@@ -9,7 +9,9 @@ from tuner.report.style import COLOURS, GREY, figure
 from tuner.watch.signals import Signals
 
 
-def production_charts(looks: Sequence[Signals], tuned: dict[str, float]) -> dict[str, go.Figure]:
+def production_charts(
+    looks: Sequence[Signals], tuned: dict[str, float | None]
+) -> dict[str, go.Figure]:
     """`tuned` holds the figures that the study measured for its winner."""
     times = [datetime.fromtimestamp(look.time, UTC) for look in looks]
 

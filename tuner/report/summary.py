@@ -1,9 +1,21 @@
 """A result in plain words."""
 
+from datetime import date
+
 from runtime.config import KNOBS, LEVERS, EngineConfig
-from tuner.result import Finalist, Interval, KnobEffect, Result
+from tuner.result import Finalist, Interval, KnobEffect, Result, Stop
 from tuner.scoring import UNITS
 from tuner.space import label
+
+_LOSES = 0.98
+_STOPS: dict[Stop | None, str] = {
+    "settled": "no config could run",
+    "budget": "the `budget` ran out",
+    "rounds": "the limit on `search.rounds` was reached",
+    "launches": "the limit on `engine.launches` was reached",
+    "interrupt": "the study was interrupted",
+}
+_OUTCOMES = {"met": "met", "missed": "missed", "unknown": "not known"}
 
 
 def config_label(config: dict) -> str:
@@ -27,6 +39,17 @@ def speedup_text(speedup: Interval) -> str:
     return f"{value:.2f}x ({interval})"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def duration_text(seconds: float) -> str:
+    for unit, length in (("day", 86400), ("hour", 3600), ("minute", 60)):
+        if seconds >= 2 * length:
+            return counted(round(seconds / length), unit)
+    return counted(max(round(seconds), 1), "second")
+
+
 def headline(result: Result) -> str:
     """The conclusion in one sentence."""
     best, speedup = config_label(result.best), speedup_text(result.speedup)
@@ -35,13 +58,17 @@ def headline(result: Result) -> str:
     gain = f"a measured {result.objective} speedup of {speedup}"
     match result.verdict:
         case "speculate" if baseline and baseline.unmet:
-            return f"Speculate, with {best}: without it you miss {', '.join(baseline.unmet)}."
+            missed = ", ".join(baseline.unmet)
+            return f"Speculate, with {best}: without it you miss {missed}, and it gave {gain}."
         case "speculate":
             return f"Speculate, with {best}: {gain}."
         case "no_speculation" if not drafted:
             return "Leave speculation off: no speculative config was in the running."
         case "no_speculation" if all(f.unmet or f.equality.faults for f in drafted):
-            return "Leave speculation off: every speculative finalist failed a limit or a check."
+            failed = "Leave speculation off: every speculative finalist failed a limit or a check"
+            return (
+                f"{failed}; at its best it gave {gain}." if result.speedup.value else f"{failed}."
+            )
         case "no_speculation":
             return f"Leave speculation off: at its best it gave {gain}."
         case "tie":
@@ -49,20 +76,75 @@ def headline(result: Result) -> str:
         case "infeasible":
             unmet = ", ".join(winner.unmet if winner else [])
             return f"Nothing meets this SLO and load. The closest is {best}, which misses {unmet}."
-    if winner and winner.unproven and winner.rounds >= 3:
+    if not (winner and winner.measured is not None):
+        cause = _STOPS.get(result.stopped_by, "the study stopped")
+        return f"Unconfirmed: {cause} before a round of the finalists was complete."
+    so_far = f" So far, speculation gave {gain}." if result.speedup.value else ""
+    if winner.unproven:
         limits = ", ".join(winner.unproven)
-        return f"Unconfirmed: {best} leads, but too few requests were measured to prove {limits}."
-    if winner and winner.measured:
-        return f"Unconfirmed: {best} is the best measured so far; speculation gave {speedup}."
-    return "Unconfirmed: the study stopped before anything was measured."
+        return f"Unconfirmed: {best} leads, but whether it meets {limits} is not known yet.{so_far}"
+    return f"Unconfirmed: whether speculation pays is not known yet.{so_far}"
 
 
-def provenance(result: Result) -> str:
-    engine = f"with the {result.engine} engine"
-    engine += (
-        f", version {result.versions[result.engine]}" if result.engine in result.versions else ""
-    )
-    return f"The study's verdict: {headline(result)}\nMeasured on {result.hardware}, {engine}."
+def outlook(result: Result) -> list[str]:
+    """For an unconfirmed result, say why measuring ended and what would settle the verdict."""
+    if result.verdict != "unconfirmed" or not (result.stopped_by and result.finalists):
+        return []
+    ended = f"Measuring ended because {_STOPS[result.stopped_by]}."
+    if result.rounds_to_settle is None or result.seconds_to_settle is None:
+        return [
+            ended,
+            "If the figures stay as they are, more rounds will not settle it: there are too few "
+            "prompts for their variety, or a latency lies right at its limit.",
+        ]
+    more, time = counted(result.rounds_to_settle, "more round"), result.seconds_to_settle
+    return [ended, f"An estimated {more}, or {duration_text(time)}, would settle it."]
+
+
+def header(result: Result, config: EngineConfig, speedups: dict[int, float]) -> str:
+    """Return the comment for an exported `config`, whose predicted `speedups` are by batch size."""
+    engine = f"the {result.engine} engine"
+    if result.engine in result.versions:
+        engine += f", version {result.versions[result.engine]}"
+    lines = [f"The study's verdict: {headline(result)}"]
+    if speedup_text(result.speedup) not in lines[0]:
+        lines.append(f"The speedup of speculation: {speedup_text(result.speedup)}.")
+    if not result.exportable:
+        return "\n".join([*lines, f"Nothing was measured, on {result.hardware} with {engine}."])
+    day = f" on {date.fromtimestamp(result.measured_at)}" if result.measured_at else ""
+    lines.append(f"Measured on {result.hardware}, with {engine}{day}.")
+    if not result.stopped_by:
+        lines.append(
+            "An earlier release judged this by a weaker rule; run the study again to be sure."
+        )
+    return "\n".join(lines + load_lines(result, config, speedups))
+
+
+def load_lines(result: Result, config: EngineConfig, speedups: dict[int, float]) -> list[str]:
+    """Say at which loads `config` was measured, and what replay expects of it at others."""
+    if not speedups:
+        return []
+    loads = ", ".join(result.exportable[0].measured_figures) if result.exportable else "no load"
+    lines = [f"The study measured at {loads}. At other batch sizes all is predicted by replay."]
+    if len(config.schedule) > 1:
+        steps = (f"{k} from {counted(batch, 'request')}" for batch, k in config.schedule.items())
+        lines.append(f"k follows the batch size: {', '.join(steps)}.")
+    # Only some sizes are replayed, so a loss may begin just past the last size that gains.
+    starts = [1, *(batch + 1 for batch in speedups)]
+    losses = [
+        (start, batch, speedup)
+        for start, (batch, speedup) in zip(starts, speedups.items(), strict=False)
+        if speedup < _LOSES
+    ]
+    if not losses:
+        return [*lines, f"It is predicted to lose at no batch size up to {max(speedups)}."]
+    start, batch, speedup = losses[0]
+    cause = "" if config.k_at(batch) else ", as the engine still runs the draft at k = 0"
+    return [
+        *lines,
+        f"It is predicted to lose to no speculation from a batch of {start} "
+        f"({speedup:.2f}x at {batch}{cause}).",
+    ]
 
 
 def _knob_text(effect: KnobEffect, value: object) -> str:
@@ -99,6 +181,10 @@ def finalist_line(finalist: Finalist, result: Result) -> str:
     )
     line = f"{name}: {measured}, predicted {finalist.predicted:.4g}"
     line += f" {UNITS[result.objective]}"
+    if finalist.rounds != max(each.rounds for each in result.finalists) and finalist.rounds:
+        line += f", over {counted(finalist.rounds, 'round')}"
+    if finalist.speedup and finalist.speedup.value:
+        line += f"; {speedup_text(finalist.speedup)}"
     if finalist.unmet:
         line += f"; {'misses ' * bool(finalist.rounds)}{', '.join(finalist.unmet)}"
     if finalist.equality.faults:
@@ -107,7 +193,7 @@ def finalist_line(finalist: Finalist, result: Result) -> str:
 
 
 def reasons(result: Result) -> list[str]:
-    lines, ours = [], result.engine == "builtin"
+    lines, ours = outlook(result), result.engine == "builtin"
     if (winner := result.winner) and winner.measured is not None:
         if equality := winner.equality.compared:
             ties = len(winner.equality.differences)
@@ -127,22 +213,34 @@ def reasons(result: Result) -> list[str]:
             )
         for load, figures in winner.measured_figures.items():
             limits = "".join(f", {name} {figures[name]:.3g} s" for name in result.slo)
-            limits += f", cache hit rate {figures['cache_hit_rate']:.0%}" * ours
+            if (hits := figures["cache_hit_rate"]) is not None and (ours or result.stopped_by):
+                limits += f", cache hit rate {hits:.0%}"
             lines.append(
                 f"Measured at {load}, over {figures['requests']:.0f} requests: "
                 f"{figures['throughput']:.4g} tokens/s, {figures['latency']:.3g} s end to end"
                 f"{limits}."
             )
+        if winner.slo:
+            outcomes = (f"{name} {_OUTCOMES[outcome]}" for name, outcome in winner.slo.items())
+            lines.append(f"The SLO, by an exact 95% bound: {', '.join(outcomes)}.")
+    lines += load_lines(result, EngineConfig.parse(result.best), result.predicted_speedup_by_batch)
     for entry in result.acceptance:
         lengths = ", ".join(f"{name} {n:.1f}" for name, n in entry.length_by_category.items())
         draft = config_label({"draft": entry.draft, "k": entry.k})
         lines.append(f"Predicted tokens per step with {draft}: {lengths or 'no steps'}.")
+    rate = "Predicted highest rate within the SLO"
+    if result.verdict == "infeasible":
+        rate = (
+            "The SLO is missed at this load, but is predicted to hold for random arrivals of up to"
+        )
+        if result.predicted_max_rate and not any(result.predicted_max_rate.values()):
+            lines.append("Replay finds no request rate at which this SLO holds, however low.")
     for title, unit, sides in (
-        ("Predicted highest rate within the SLO", " requests/s", result.predicted_max_rate),
+        (rate, " requests/s", result.predicted_max_rate),
         ("Measured cost per million tokens", "", result.measured_cost_per_million_tokens),
     ):
         words = {"speculation": "with speculation", "baseline": "without"}
-        if sides:
+        if any(sides.values()):
             figures_text = (f"{value:.3g}{unit} {words[side]}" for side, value in sides.items())
             lines.append(f"{title}: {', '.join(figures_text)}.")
     if result.pareto:
@@ -166,7 +264,7 @@ def summary(result: Result) -> str:
     sections = {
         "Config": knob_lines(result),
         f"To change in your {result.engine} config": change_lines(result),
-        f"Finalists, over {rounds} paired rounds": [
+        f"Finalists, over {counted(rounds, 'paired round')}": [
             finalist_line(f, result) for f in result.finalists
         ],
         "Why": reasons(result),

@@ -8,7 +8,7 @@ from tuner.insights import walk
 from tuner.replay.costs import steady_load
 from tuner.replay.policy import in_lock_step
 from tuner.report.findings import Findings
-from tuner.scoring import requests_to_prove
+from tuner.scoring import requests_to_estimate
 from tuner.spec import Limit
 from tuner.watch.chance import chance_of, tokens_per_step
 from tuner.watch.scrape import Reading
@@ -26,7 +26,7 @@ def slo_state(reading: Reading, limit: Limit) -> str:
     if not buckets:
         return "not exported"
     total = buckets[-1][1]
-    if total < requests_to_prove(limit):
+    if total < requests_to_estimate(limit):
         return "too few requests"
     upper = next(bound for bound, count in buckets if count >= total * limit.percentile / 100)
     lower = max((bound for bound, _ in buckets if bound < upper), default=0)
@@ -42,7 +42,7 @@ class Judge:
             raise UserError(f"{findings.folder.path} has no finished study to compare with.")
         self._predictor, self.config = predictor, EngineConfig.parse(result.best)
         figures = result.winner.measured_figures.values() if result.winner else ()
-        self.batches = [each["batch"] for each in figures]
+        self.batches = [batch for each in figures if (batch := each["batch"])]
         self.limits, record = predictor.study.limits, predictor.simulator.record
         self._answer_tokens = float(np.mean([answer.length for answer in record.answers]))
         self._context = round(

@@ -85,10 +85,12 @@ def make_window(
     size: int,
     index: int,
     seed: int,
+    warm: list[int] | None = None,
 ) -> Window:
-    """Window number `index` of `size` requests. Successive windows take successive prompts."""
+    """Window number `index` of `size` requests. Successive windows take successive prompts.
+    `warm` is what they all start with, if the caller knows that already."""
     rng = np.random.default_rng([seed, index])
-    warm = shared_start(prompts)
+    warm = shared_start(prompts) if warm is None else warm
     if load.kind == "trace":
         trace = read_trace(load.value)
         return Window(_trace_jobs(trace, workload, prompts, context, size, rng), None, warm)

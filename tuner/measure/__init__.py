@@ -1,0 +1,1 @@
+"""Measures the finalists on any engine, and says what the measurements show."""

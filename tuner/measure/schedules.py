@@ -1,0 +1,165 @@
+"""The order of measurements, which is the one part of confirming that differs between engines."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from tuner.measure.rounds import CandidateError, Round
+from tuner.measure.statistics import next_look
+from tuner.measure.steadiness import Runs, Watchdog
+from tuner.measure.traffic import Traffic
+from tuner.runs import Run
+from tuner.workload.traffic import Window
+
+T = TypeVar("T")
+Serve = Callable[[Window], Run]
+
+_ROUNDS_BEFORE_CORRECTION = 2
+_PLANNED_BLOCKS = 3
+_SMALLEST_BLOCK = 2
+_OVERRUN = 1.5  # A block is cut short once its first launch is this far behind its plan.
+
+
+class Backend(Protocol):
+    """An engine, as far as measuring on it goes."""
+
+    def run(self, testbed: Any, index: int, work: Callable[[Serve], T]) -> T:
+        """Call `work` while the engine has a candidate's config, or raise CandidateError."""
+
+    def finish(self, testbed: Any, rounds: list[Round]) -> None:
+        """Compare the answers of rounds that are about to be stored."""
+
+
+class Launcher(Backend, Protocol):
+    @property
+    def start_seconds(self) -> float: ...
+
+    @property
+    def launches_left(self) -> int: ...
+
+
+class Room(NamedTuple):
+    """What one worker has left for further rounds."""
+
+    rounds: int
+    seconds: float
+    round_seconds: dict[int, float]  # for each candidate that is to be measured
+
+
+class Interleaved:
+    """For an engine that changes its config at once. Each round is a batch of work by itself."""
+
+    restarts = False
+
+    def __init__(self, backend: Backend, traffic: Traffic) -> None:
+        self._backend, self._traffic = backend, traffic
+
+    def seconds(self, rounds: int, round_seconds: dict[int, float]) -> float:
+        return rounds * sum(round_seconds.values())
+
+    def has_launches(self, candidates: int) -> bool:
+        return True
+
+    def plan(self, done: int, room: Room) -> list[int]:
+        """Return the sizes of one worker's batches before the next look."""
+        look = _ROUNDS_BEFORE_CORRECTION if done < _ROUNDS_BEFORE_CORRECTION else next_look(done)
+        fitting = room.seconds / self.seconds(1, room.round_seconds)
+        return [1] * int(min(look - done, room.rounds, fitting))
+
+    def measure(
+        self, testbed: Any, numbers: list[int], round_seconds: dict[int, float], watchdog: Watchdog
+    ) -> list[Round]:
+        (number,), measurements = numbers, self._traffic.measurements
+        windows = self._traffic.windows(number)
+
+        def serve_all() -> Runs:
+            runs, due = {}, [index for index in round_seconds if index in measurements.able]
+            turn = number % max(len(due), 1)  # Each goes first in turn, so that drift favours none.
+            for index in due[turn:] + due[:turn]:
+                try:
+                    runs[index] = self._backend.run(
+                        testbed, index, lambda serve: list(map(serve, windows))
+                    )
+                except CandidateError as error:
+                    measurements.candidates[index].failure = str(error)
+            return runs
+
+        runs = watchdog.measure(number, serve_all)
+        rounds = [Round(number, testbed.name, runs)] if runs else []
+        self._backend.finish(testbed, rounds)
+        return rounds
+
+
+class Bracketed:
+    """For an engine that must be launched for each config. A batch of work is a block of rounds:
+    the baseline serves them all, then each other candidate does, and then the baseline again."""
+
+    restarts = True
+
+    def __init__(self, backend: Launcher, traffic: Traffic) -> None:
+        self._backend, self._traffic = backend, traffic
+        self._size = max(math.ceil(traffic.study.usual_rounds / _PLANNED_BLOCKS), _SMALLEST_BLOCK)
+
+    def seconds(self, rounds: int, round_seconds: dict[int, float]) -> float:
+        launches = math.ceil(rounds / self._size) * (len(round_seconds) + 1)
+        each = sum(round_seconds.values()) + round_seconds[0]
+        return launches * self._backend.start_seconds + rounds * each
+
+    def has_launches(self, candidates: int) -> bool:
+        return self._backend.launches_left > candidates
+
+    def plan(self, done: int, room: Room) -> list[int]:
+        """One block says little of how launches differ, so the first leaves time for a second."""
+        sizes = range(min(self._size, room.rounds), 0, -1)
+        for blocks, least in ((1 if done else 2, _SMALLEST_BLOCK), (1, 1)):
+            for size in sizes:
+                if (
+                    size >= least
+                    and blocks * self.seconds(size, room.round_seconds) <= room.seconds
+                ):
+                    return [size]
+        return []
+
+    def measure(
+        self, testbed: Any, numbers: list[int], round_seconds: dict[int, float], watchdog: Watchdog
+    ) -> list[Round]:
+        measurements = self._traffic.measurements
+
+        def launch(index: int, seconds: float = math.inf) -> list[list[Run]]:
+            return self._backend.run(
+                testbed, index, partial(self._serve, index, numbers, seconds, watchdog)
+            )
+
+        served = {0: launch(0, _OVERRUN * len(numbers) * round_seconds[0])}
+        numbers = numbers[: len(served[0])]
+        others = [index for index in round_seconds if index]
+        for index in others[:: -1 if measurements.rounds else 1]:
+            try:
+                served[index] = launch(index)
+            except CandidateError as error:
+                measurements.candidates[index].failure = str(error)
+        rounds = [
+            Round(
+                number, testbed.name, {i: runs[at] for i, runs in served.items()}, numbers[0], last
+            )
+            for at, (number, last) in enumerate(zip(numbers, launch(0), strict=True))
+        ]
+        self._backend.finish(testbed, rounds)
+        return rounds
+
+    def _serve(
+        self, index: int, numbers: list[int], seconds: float, watchdog: Watchdog, serve: Serve
+    ) -> list[list[Run]]:
+        def serve_round(number: int) -> Runs:
+            return {index: list(map(serve, self._traffic.windows(number)))}
+
+        served: list[list[Run]] = []
+        for number in numbers:
+            if seconds > 0 or len(served) < _SMALLEST_BLOCK:
+                served.append(watchdog.measure(number, partial(serve_round, number))[index])
+                seconds -= sum(run.seconds for run in served[-1])
+        return served
+
+
+Schedule = Interleaved | Bracketed
