@@ -89,13 +89,14 @@ def builtin_text(findings: Findings, config: EngineConfig) -> str:
 def _safe_at_any_load(
     findings: Findings, config: EngineConfig, adapter: Adapter | None
 ) -> tuple[EngineConfig, str]:
-    """Return `config` and its header. If its study could not give it a k schedule and the engine
-    takes one, it gets one here."""
+    """Return `config` and its header. If its study did not give it a k schedule that ends at 0
+    and the engine takes one, it gets one here."""
     result, predictor = findings.finished, findings.predictor
     speedups = result.predicted_speedup_by_batch
     stored = speedups and config == EngineConfig.parse(result.best)
     same_engine = result.engine == (adapter.name if adapter else "builtin")
-    if predictor and not (result.stopped_by and same_engine):
+    endless = config.k_at(config.max_batch) > 0
+    if predictor and endless and not (result.stopped_by and same_engine):
         safe = with_safe_schedule(predictor, config)
         if safe != config and not (
             adapter and adapter.lacks(safe, _same_vocabulary(findings, safe))

@@ -1,6 +1,8 @@
 """A server with vLLM's command line, file, API and metric names, and our runtime behind them.
 
-Its `fault` option makes a launch with a draft model `crash`, `hang`, stay `idle` or `lie`.
+Its `fault` option makes a launch with a draft model `crash`, `hang`, stay `idle` or `lie`. Three
+variables change it from outside its file: STAND_IN_VERSION, STAND_IN_SLOWDOWN, and STAND_IN_BUSY,
+which names a file that fails one launch.
 """
 
 import argparse
@@ -40,13 +42,14 @@ async def serve(options, host, port):
     async with AsyncEngine(our_config(options)) as served:
         app, engine = create_app(served, options.get("api-key"), None), served.engine
         # A weight pass that takes this long makes drafting pay, as it does on a real model.
-        engine.scheduler.on_step.append(lambda *_: time.sleep(options.get("step-seconds", 0)))
+        seconds = options.get("step-seconds", 0) * float(os.environ.get("STAND_IN_SLOWDOWN", 1))
+        engine.scheduler.on_step.append(lambda *_: time.sleep(seconds))
         ours = app.router.routes[:]
         app.router.routes.clear()
 
         @app.get("/version")
         def version():
-            return {"version": "0.32.0"}
+            return {"version": os.environ.get("STAND_IN_VERSION", "0.32.0")}
 
         @app.get("/v1/models")
         def models():
@@ -76,6 +79,9 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     options = YAML(typ="safe").load(Path(arguments.config))
     options = {key.replace("_", "-"): value for key, value in options.items()}
+    if (busy := Path(os.environ.get("STAND_IN_BUSY", ""))).is_file():
+        busy.unlink()
+        raise OSError("the port is taken")
     if "model" in options.get("speculative-config", {}):
         if options.get("fault") == "crash":
             raise MemoryError("no room for the draft")

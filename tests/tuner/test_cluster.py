@@ -13,7 +13,7 @@ from tuner import progress
 from tuner.cluster.session import worker_shape
 from tuner.commands.run import RunOptions, run_study
 from tuner.hardware import core_count
-from tuner.ledger import Ledger
+from tuner.measure.rounds import Measurements
 from tuner.placement import Cluster
 from tuner.report.findings import Findings
 from tuner.report.html import write_report
@@ -40,10 +40,11 @@ def write_study(folder, toys, **changes):
     return folder / "study.yaml"
 
 
-def ledger_of(out):
+def measurements_of(out):
     folder = StudyFolder(out)
     status = folder.read(progress.FILE, progress.Status)
-    return (status and folder.read(f"studies/{status.study}/measurements.json", Ledger)) or Ledger()
+    stored = status and folder.read(f"studies/{status.study}/rounds.json", Measurements)
+    return stored or Measurements()
 
 
 def actors(node):
@@ -64,13 +65,15 @@ def test_losing_a_worker_and_then_the_driver_loses_no_round(toys, storage, tuner
         driver = tuner("run", path, "--out", out, "--ray", address, env=env)
 
         def once(condition):
-            eventually(lambda: driver.poll() is not None or condition(ledger_of(out)), 300)
+            eventually(lambda: driver.poll() is not None or condition(measurements_of(out)), 300)
             assert driver.poll() is None, driver.communicate()[0]
-            return ledger_of(out)
+            return measurements_of(out)
 
         try:
             early = once(
-                lambda ledger: ledger.reranked and len({r.worker for r in ledger.rounds[2:]}) == 2
+                lambda so_far: (
+                    so_far.ranked_again and len({r.worker for r in so_far.rounds[2:]}) == 2
+                )
             )
             (first,), (second,) = map(actors, nodes)
             assert (
@@ -78,25 +81,30 @@ def test_losing_a_worker_and_then_the_driver_loses_no_round(toys, storage, tuner
                 == sorted(os.sched_getaffinity(0))[:2]
             )
             second.kill()
-            later = once(lambda ledger: len(ledger.rounds) >= len(early.rounds) + 6)
+            later = once(lambda so_far: len(so_far.rounds) >= len(early.rounds) + 6)
         finally:
             driver.kill()
         said = driver.communicate()[0]
         eventually(lambda: not actors(nodes[0]))
-        rounds = max(each.number for each in ledger_of(out).rounds) + 4
+        rounds = len(measurements_of(out).rounds) + 4
+        # The second run has the machine to itself, and might fairly find it faster than the first.
+        (speed,) = out.glob("cache/speed-*")
+        taken = speed.read_text()
         path.write_text(path.read_text().replace("rounds: 1000", f"rounds: {rounds}"))
         resumed = tuner("run", path, "--out", out, "--ray", address, env=env)
         said += resumed.communicate(timeout=600)[0]
         assert resumed.returncode == 0, said
 
-    final = ledger_of(out)
-    assert sorted(each.number for each in final.rounds) == list(range(rounds))
-    assert {len(arm.rounds) for arm in final.arms} == {rounds}
-    for before in (early, later):
-        for old, new in zip(before.arms, final.arms, strict=True):
-            assert new.rounds[: len(old.rounds)] == old.rounds
-    drafted = [arm for arm in final.arms if arm.config.draft != "none"]
-    assert {arm.equality.identical for arm in drafted} == {rounds * 4}
+    final = measurements_of(out)
+    assert len({each.number for each in final.rounds}) == len(final.rounds) >= rounds
+    assert later.rounds[: len(early.rounds)] == early.rounds
+    if speed.read_text() == taken:
+        assert final.rounds[: len(later.rounds)] == later.rounds
+    else:
+        assert "the engine or its speed has changed" in said
+    for index, candidate in enumerate(final.candidates):
+        answers = 4 * sum(index in each.runs for each in final.rounds)
+        assert candidate.equality.identical == (answers if candidate.speculative else 0)
 
     assert not (out / "study.db").exists()
     assert len(Findings.of(out).trials) >= 12

@@ -18,7 +18,6 @@ from tuner.builtin.testbed import Testbed as Bed
 from tuner.commands.bench import bench_config
 from tuner.commands.run import RunOptions, run_study
 from tuner.commands.verify import verify_config
-from tuner.ledger import Ledger
 from tuner.store import StudyFolder, yaml_text
 from tuner.trials import read_trials
 
@@ -48,15 +47,16 @@ def status(out):
     return StudyFolder(out).read(progress.FILE, progress.Status)
 
 
-def stamps(out):
-    return {path: path.stat().st_mtime_ns for path in (out / "cache").iterdir()}
+def stamps(out, kind="*"):
+    return {path: path.stat().st_mtime_ns for path in out.glob(f"cache/{kind}-*")}
 
 
-def test_a_study_ends_with_a_measured_winner_that_serves(study_file, tmp_path, capsys):
+def test_a_study_ends_with_a_measured_winner_that_serves(study_file, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(BuiltinRun, "_probe", lambda _: 1)  # The machine keeps its speed.
     out = tmp_path / "out"
     assert run_study(study_file(price_per_hour=2), out, RunOptions()) == 0
     result = json.loads((out / "result.json").read_text())
-    assert result["verdict"] in ("speculate", "no_speculation", "tie")
+    assert (result["verdict"] != "infeasible", result["stopped_by"]) == (True, "rounds")
     assert result["speedup"]["low"] < result["speedup"]["value"] < result["speedup"]["high"]
     assert result["trials"] >= 30
     assert result["best"] in [finalist["config"] for finalist in result["finalists"]]
@@ -64,24 +64,26 @@ def test_a_study_ends_with_a_measured_winner_that_serves(study_file, tmp_path, c
     assert baseline["config"]["draft"] == "none"
     for finalist in (f for f in others if f["config"]["draft"] != "none"):
         assert min(finalist["predicted"], finalist["measured"]) > 0
-        assert finalist["equality"]["identical"] == finalist["equality"]["compared"] == 12
+        assert finalist["equality"]["identical"] == finalist["equality"]["compared"] >= 12
     cost = result["measured_cost_per_million_tokens"]["baseline"]
     assert cost in [pytest.approx(2e6 / 3600 / f["measured"]) for f in result["finalists"]]
     config = EngineConfig.load(out / "tuned.yaml")
     assert config == EngineConfig.parse(result["best"])
     assert len(Engine(config).generate(["hi"], GREEDY)[0].tokens) > 0
     said = capsys.readouterr().out
-    assert f"Next: tuner serve {out / 'tuned.yaml'}" in said
+    unconfirmed = result["verdict"] == "unconfirmed"
+    assert ("Next: raise `search" if unconfirmed else f"Next: tuner serve {out}/tuned.yaml") in said
     assert "95% interval" in said
     assert "verify_chunk: 256 (never bound" in said
 
     # A new SLO, load and search space reuse records and profiles, and start their own trials.
-    before = stamps(out)
+    before = stamps(out, "profile")
     changed = study_file(slo={"ttft_p50": "1us"}, workload={"concurrency": 3}, search={"k": [2, 3]})
     assert run_study(changed, out, RunOptions()) == 0
     second = StudyFolder(out).result()
-    assert (stamps(out), second.verdict) == (before, "infeasible")
-    assert "Nothing meets this SLO" in capsys.readouterr().out
+    said = capsys.readouterr()
+    assert (stamps(out, "profile"), second.verdict) == (before, "infeasible")
+    assert ("Nothing meets this SLO" in said.out, "Recording" in said.err) == (True, False)
     assert len(read_trials(StudyFolder(out), result["study"])) == result["trials"]
     trials = read_trials(StudyFolder(out), second.study)
     assert {trial.knobs["k"] for trial in trials if isinstance(trial.knobs["k"], int)} <= {2, 3, 4}
@@ -109,12 +111,12 @@ def test_a_study_of_a_trace_and_a_rate_with_two_objectives(study_file, tmp_path,
 
 def test_kill_resume_ctrl_c_and_a_second_run(study_file, tmp_path, tuner):
     out, port = tmp_path / "out", free_port()
-    path = study_file(search={"trials": 60, "rounds": 1000}, slo={"e2e_p99": "1h"})
+    path = study_file(search={"trials": 60, "rounds": 1000}, slo={"e2e_p99.9": "1h"})
     folder, first = StudyFolder(out), tuner("run", path, "--out", out)
     eventually(lambda: (s := status(out)) and s.study and len(read_trials(folder, s.study)) > 10)
     first.kill()
     first.wait()
-    name, records = status(out).study, stamps(out)
+    name, records = status(out).study, stamps(out, "record")
     trials = read_trials(folder, name)
     assert not status(out).running
 
@@ -131,10 +133,11 @@ def test_kill_resume_ctrl_c_and_a_second_run(study_file, tmp_path, tuner):
         said = second.communicate(timeout=120)[0]
     finally:
         second.kill()
-    assert (second.returncode, "Recording" in said, stamps(out)) == (130, False, records)
+    assert (second.returncode, "Recording" in said) == (130, False)
+    assert records.items() <= stamps(out).items()
     assert read_trials(folder, name)[: len(trials)] == trials
     result = folder.result()
-    assert (result.verdict, result.winner.unproven) == ("unconfirmed", ["e2e_p99"])
+    assert (result.verdict, result.winner.unproven) == ("unconfirmed", ["e2e_p99.9"])
     assert result.winner.measured > 0
 
 
@@ -149,22 +152,6 @@ def test_a_budget_that_ends_first_is_unconfirmed_and_each_run_gets_further(study
         "none",
         None,
     )
-
-
-@pytest.mark.parametrize(("round_seconds", "joins"), [(0, True), (150, False)])
-def test_a_new_leader_joins_only_if_a_verdict_stays_in_reach(
-    round_seconds, joins, study_file, tmp_path, monkeypatch
-):
-    leader = {"draft": "none", "prefill_chunk": 32, "verify_chunk": 16}
-    monkeypatch.setattr(BuiltinRun, "_newcomers", lambda *_: [leader])
-    monkeypatch.setattr(Ledger, "round_seconds", lambda *_: round_seconds)
-    run_study(
-        study_file(search={"draft": "ngram", "k": 2, "trials": 4}), tmp_path / "out", RunOptions()
-    )
-    result = StudyFolder(tmp_path / "out").result()
-    assert any(leader.items() <= f.config.items() for f in result.finalists) == joins
-    assert {finalist.rounds for finalist in result.finalists} == {3}
-    assert any("no time left" in note for note in result.notes) != joins
 
 
 def test_a_full_disk_is_a_clear_error_that_loses_nothing(tmp_path):

@@ -10,27 +10,32 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
-from runtime import UserError
+from runtime import EngineConfig, UserError
 from tests.conftest import ROOT
 from tests.tuner.worlds import world
 from tuner.commands.export import export_study
 from tuner.commands.run import RunOptions, run_study
 from tuner.hardware import core_count
-from tuner.ledger import Ledger
+from tuner.measure.finalists import acceptance_by_position
+from tuner.measure.rounds import Measurements
 from tuner.outside import equality
-from tuner.outside.acceptance import likely_hits, read_counters
+from tuner.outside.acceptance import likely_hits, read_counters, unread_figures
 from tuner.outside.calibration import step_seconds
 from tuner.outside.client import Reply
 from tuner.outside.launch import LaunchError
+from tuner.outside.launches import Launches
 from tuner.outside.setup import base_file
 from tuner.outside.testbed import Testbed as Bed
 from tuner.replay.costs import CostModel, StepLoad, Timing, steady_load
 from tuner.replay.policy import Policy
 from tuner.replay.simulator import Simulator
+from tuner.report.findings import Findings
 from tuner.report.html import write_report
+from tuner.runs import Run
+from tuner.scoring import summarise
 from tuner.spec import Study
 from tuner.store import StudyFolder, yaml_text
-from tuner.watch.scrape import Reading
+from tuner.watch.scrape import Reading, parse_page
 
 COMMAND = [sys.executable, str(ROOT / "tests/tuner/stand_in.py")]
 KEY = "hunter2-hunter2"
@@ -68,11 +73,18 @@ def test_a_study_tunes_the_users_file_and_keeps_its_secret(study_file, toys, tmp
     path, out = study_file(base="base.yaml"), tmp_path / "out"
     assert run_study(path, out, RunOptions()) == 0
     result, said = StudyFolder(out).result(), capsys.readouterr().out
-    assert (result.verdict, result.engine, result.launches) == ("speculate", "vllm", 5)
+    assert (result.verdict, result.engine, result.launches) == ("speculate", "vllm", 8)
     assert result.speedup_over_current.low > 1
     assert [line.partition(":")[0] for line in result.changes] == ["+ speculative-config"]
     assert result.winner.equality.identical == result.winner.equality.compared == 12
-    assert 1 < result.winner.measured_figures["1 at a time"]["acceptance_length"] < 5
+    figures = result.winner.measured_figures["1 at a time"]
+    assert 1 < figures["acceptance_length"] < 5
+    assert (figures["cache_hit_rate"], figures["draft_waits"], figures["preemptions"]) == (
+        None,
+        None,
+        0,
+    )
+    assert Findings.of(out).predictor.simulator.costs.corrections.keys() == {"none", toys.draft}
     assert not children()
 
     export_study(out, "vllm", tmp_path / "v.yaml", unverified=False)
@@ -88,19 +100,63 @@ def test_a_study_tunes_the_users_file_and_keeps_its_secret(study_file, toys, tmp
     shown = [report, out / "result.json", out / "progress.json", *out.glob("launches/*.log")]
     assert KEY not in said + "".join(file.read_text() for file in shown)
 
+    # One launch checks the version and the speed. More rounds are measured only when asked for.
     assert run_study(path, out, RunOptions()) == 0
-    assert StudyFolder(out).result().launches == 5
+    again = StudyFolder(out).result()
+    assert (again.launches, again.speedup) == (9, result.speedup)
+    assert "4 measured rounds from" in " ".join(again.notes)
+    assert run_study(study_file({"rounds": 6}, base="base.yaml"), out, RunOptions()) == 0
+    assert StudyFolder(out).result().winner.rounds == 6
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause"),
-    [("crash", "MemoryError: no room for the draft"), ("idle", "it drafted nothing")],
+    ("variable", "value", "same_study"), [("VERSION", "0.33.0", False), ("SLOWDOWN", "2", True)]
 )
-def test_a_launch_that_fails_is_infeasible_and_keeps_its_log(fault, cause, study_file, tmp_path):
+def test_an_engine_with_a_new_version_or_speed_is_measured_again(
+    variable, value, same_study, study_file, tmp_path, monkeypatch
+):
+    search, out = {"draft": "none", "rounds": 3}, tmp_path / "out"
+    path = study_file(search, flags={"step-seconds": 0.01}, launches=4)
+    assert run_study(path, out, RunOptions()) == 0
+    first = StudyFolder(out).result()
+    assert (first.stopped_by, first.launches) == ("launches", 3)
+    monkeypatch.setenv(f"STAND_IN_{variable}", value)
+    assert run_study(path, out, RunOptions()) == 0
+    second = StudyFolder(out).result()
+    assert (second.study == first.study, second.measured_at > first.measured_at) == (
+        same_study,
+        True,
+    )
+    assert second.versions["vllm"] == ("0.32.0" if same_study else value)
+    assert len(list(out.glob("cache/profile-*"))) == 2
+    assert second.winner.rounds == first.winner.rounds
+
+
+def test_a_launch_that_fails_once_is_tried_again(study_file, tmp_path, monkeypatch):
+    (tmp_path / "busy").touch()
+    monkeypatch.setenv("STAND_IN_BUSY", str(tmp_path / "busy"))
+    study = Study.load(study_file())
+    launches, testbed = Launches(base_file(study), StudyFolder(tmp_path)), Bed(study.engine)
+    try:
+        assert launches.run(testbed, study.base_config, {}, lambda seen: seen.version) == "0.32.0"
+    finally:
+        testbed.close()
+    assert "the port is taken" in (tmp_path / "launches/01-no-speculation.log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause", "tries"),
+    [("crash", "MemoryError: no room for the draft", 2), ("idle", "it drafted nothing", 1)],
+)
+def test_a_launch_that_fails_keeps_its_log_and_is_not_cached(
+    fault, cause, tries, study_file, tmp_path
+):
     out = tmp_path / "out"
     assert run_study(study_file(flags={"fault": fault}), out, RunOptions()) == 0
-    result, (log,) = StudyFolder(out).result(), out.glob("launches/*draft*.log")
-    assert result.verdict == "no_speculation"
+    result, logs = StudyFolder(out).result(), sorted(out.glob("launches/*draft*.log"))
+    assert (result.verdict, result.speedup.value, len(logs)) == ("no_speculation", None, tries)
+    assert len(list(out.glob("cache/profile-*"))) == 1  # That is the target's.
+    log = logs[-1]
     assert any(cause in note and str(log) in note for note in result.notes)
     assert log.read_text()
 
@@ -121,10 +177,11 @@ def test_each_ray_worker_pairs_the_finalist_with_baselines_of_its_own(study_file
     driver = tuner("run", path, "--out", folder.path, "--ray", "local")
     said = driver.communicate(timeout=900)[0]
     assert driver.returncode == 0, said
-    ledger = folder.read(f"studies/{folder.result().study}/measurements.json", Ledger)
-    assert list(Counter(each.worker for each in ledger.rounds).values()) == [2, 2]
-    assert [(len(arm.rounds), len(arm.again)) for arm in ledger.arms] == [(4, 4), (4, 0)]
-    assert ledger.arms[1].equality.identical == 12
+    measured = folder.read(f"studies/{folder.result().study}/rounds.json", Measurements)
+    blocks = Counter((each.worker, each.block) for each in measured.rounds[:4])
+    assert (list(blocks.values()), len({worker for worker, _ in blocks})) == ([2, 2], 2)
+    assert all(each.closing and each.runs.keys() == {0, 1} for each in measured.rounds)
+    assert measured.candidates[1].equality.identical == 3 * len(measured.rounds)
 
 
 def test_a_hanging_launch_is_ended_at_the_time_limit(study_file, toys):
@@ -173,6 +230,35 @@ def test_counters_keep_every_total_that_the_engine_gave(steps):
     assert (counters.drafts, counters.draft_tokens) == (len(steps), sum(drafted))
     assert counters.by_accepted[:7] == np.bincount(accepted, minlength=7).tolist()
     assert np.all(np.less_equal(counters.accepted_per_position, counters.drafted_per_position))
+
+
+@pytest.mark.parametrize(
+    ("page", "hit_rate", "by_position"),
+    [
+        (
+            "vllm:prefix_cache_queries_total 100\nvllm:prefix_cache_hits_total 42\n"
+            "vllm:spec_decode_num_drafts_total 10\nvllm:spec_decode_num_draft_tokens_total 20\n"
+            "vllm:spec_decode_num_accepted_tokens_total 9\n"
+            'vllm:spec_decode_num_accepted_tokens_per_pos_total{position="0"} 7\n'
+            'vllm:spec_decode_num_accepted_tokens_per_pos_total{position="1"} 2\n',
+            0.42,
+            [0.7, 0.2],
+        ),
+        (
+            "sglang:spec_verify_calls_total 10\nsglang:spec_num_draft_tokens 3\n"
+            "sglang:generation_tokens_total 20\nsglang:num_requests_total 1\n",
+            None,
+            None,
+        ),
+    ],
+)
+def test_a_figure_that_was_not_read_is_null(page, hit_rate, by_position):
+    (reading,) = parse_page(page).values()
+    run = Run([], 0, 1, read_counters(reading, 2), unread=unread_figures(reading))
+    assert run.counters.accepted_tokens == pytest.approx(9, abs=1)
+    assert ("cache_hit_rate" in run.unread) == (hit_rate is None)
+    assert summarise([run], [])["cache_hit_rate"] == (hit_rate or 0)
+    assert acceptance_by_position(EngineConfig(target="t", draft="d", k=2), [run]) == by_position
 
 
 def test_a_step_is_timed_through_bursts_and_a_stall():

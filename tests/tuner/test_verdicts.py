@@ -1,102 +1,291 @@
+"""The confirm loop and its statistics, on a simulated engine whose truth is known."""
+
+import math
+from dataclasses import replace
+
 import numpy as np
 import pytest
+import scipy
+from hypothesis import given
+from hypothesis import strategies as st
 
-from tuner import statistics
-from tuner.arm import Arm
+from experiments.benchmarks.verdicts import SCENARIOS, by_naive_rule, rates
+from experiments.simulated_engine import Scenario, SimulatedEngine
+from tuner.measure import slo, statistics
+from tuner.measure.finalists import acceptance_by_position, judged_finalists
+from tuner.measure.statistics import Error, Estimate, Ratio
+from tuner.measure.verdict import by_objective
 from tuner.result import Difference
 from tuner.runs import Run, Served
-from tuner.scoring import cannot_run, score
-from tuner.space import complexity
+from tuner.scoring import score
 from tuner.spec import Study
-from tuner.standings import judge
 
 STUDY = Study(target="t")
-WITH_SLO = STUDY.replace(slo={"e2e_p95": "1s"})
+QUIET = Scenario(noise=0.005)
+LAUNCHED = replace(QUIET, launch_noise=0.002, replay_slope=None, requests=8, seconds=9000)
 
 
-def arms(seconds, rounds=8, noise=0.01, requests=4, seed=1):
-    """A baseline, then drafts of k = 1, 2, ..., whose requests take about `seconds`."""
-    rng, made = np.random.default_rng(seed), []
-    difficulty = rng.uniform(0.7, 1, rounds)
-    for k, each in enumerate(seconds):
-        config = STUDY.base_config.replace(draft="d" if k else "none", k=k)
-        times = each * difficulty * rng.lognormal(0, noise, rounds)
-        runs = [[Run([Served(0, t / 2, t, 10)] * requests, 0, t)] for t in times]
-        made.append(Arm({}, config, complexity(config, 0), cannot_run(STUDY), rounds=runs))
-    return made
+def confirm(engine, **options):
+    loop = engine.loop()
+    stop = loop.run(**options)
+    return loop, loop.final(), stop
+
+
+def slowed(engine, factor):
+    """Make each run take `factor(candidate, its count of runs so far)` times as long."""
+    serve, counts = engine.serve, [0, 0, 0]
+
+    def slow(index, prompts, launch=1):
+        counts[index] += 1
+        return serve(index, prompts, launch * factor(index, counts[index] - 1))
+
+    engine.serve = slow
+    return engine
+
+
+def holds(found):
+    return found.wrong <= 0.05 and found.coverage >= 0.93
+
+
+@pytest.mark.parametrize("name", ["rare-fast", "rare-slow", "unreplayed-rare-slow"])
+def test_error_rates_hold_where_the_old_rule_fails(name):
+    assert holds(rates(SCENARIOS[name], 80))
+    assert not holds(rates(SCENARIOS[name], 80, by_naive_rule))
+
+
+def test_a_missed_percentile_is_not_reported_as_met():
+    assert rates(SCENARIOS["slo-missed"], 40).met <= 0.05
+    assert rates(SCENARIOS["slo-missed"], 40, by_naive_rule).met > 0.05
+
+
+def test_a_real_gain_is_found_early():
+    found = rates(SCENARIOS["noise-1.3"], 40)
+    assert found.verdicts["speculate"] >= 0.9
+    assert found.rounds < 12
+
+
+@pytest.mark.parametrize("scenario", [QUIET, LAUNCHED], ids=["interleaved", "bracketed"])
+@pytest.mark.parametrize(
+    ("speedup", "verdict", "best"),
+    [(1.5, "speculate", 1), (0.7, "no_speculation", 0), (1, "tie", 0)],
+)
+def test_a_clear_answer_stops_early_and_equals_go_to_the_simpler(scenario, speedup, verdict, best):
+    _, standing, stop = confirm(SimulatedEngine(replace(scenario, speedup=speedup), 0))
+    assert (standing.verdict, standing.best, stop) == (verdict, best, "settled")
+    assert len(standing.rounds) < 24
+    assert standing.interval(1, 0).value == pytest.approx(speedup, rel=0.02)
 
 
 @pytest.mark.parametrize(
-    ("study", "seconds", "rounds", "verdict", "best"),
+    ("low", "high", "verdict"),
     [
-        (STUDY, [2, 1.5, 1], 8, "speculate", 2),
-        (STUDY, [2, 1.001, 1], 8, "speculate", 1),  # a tie goes to the simpler
-        (STUDY, [1, 1.2, 1.4], 8, "no_speculation", 0),
-        (STUDY, [1, 1], 8, "tie", 0),
-        (STUDY, [1], 8, "no_speculation", 0),
-        (STUDY, [2, 1], 2, "unconfirmed", 1),
-        (STUDY.replace(objective="latency"), [2, 1], 8, "speculate", 1),
-        (WITH_SLO, [3, 2, 2.5], 8, "infeasible", 1),
-        (WITH_SLO, [2, 0.5], 8, "speculate", 1),
-        (WITH_SLO, [2, 0.5], 4, "unconfirmed", 1),  # 16 requests cannot speak for a p95
-        (WITH_SLO.replace(objective="goodput"), [2, 0.5], 8, "speculate", 1),
+        (0.96, 1.04, "tie"),
+        (1.01, 1.04, "tie"),
+        (0.97, 1.06, "unconfirmed"),
+        (0.12, 47.8, "unconfirmed"),
+        (0.67, 2.75, "unconfirmed"),
+        (1.01, 1.2, "speculate"),
+        (0.9, 0.99, "no_speculation"),
     ],
 )
-def test_verdicts(study, seconds, rounds, verdict, best):
-    field = arms(seconds, rounds)
-    standing = judge(study, field)
-    assert (standing.verdict, standing.best) == (verdict, field[best])
-    if verdict == "unconfirmed":
-        assert not standing.settled
+def test_a_tie_is_shown_to_be_close(low, high, verdict):
+    deviation = math.log(high / low) / 2 / 1.96
+    speedup = Estimate(math.log(low * high) / 2, 10, Error(deviation**2))
+    assert by_objective(speedup, 0.05) == verdict
 
 
-def test_a_config_that_changed_an_answer_or_ran_out_of_memory_cannot_win():
-    field = arms([2, 1.5, 1, 0.5])
-    field[3].equality.add(Difference(position=3, margin=2, tolerance=0.1, fault=True))
-    field[2].failure = "out of memory"
-    assert judge(STUDY, field).best is field[1]
+def test_an_unconfirmed_study_estimates_what_would_settle_it():
+    settled = []
+    for seed in range(10):
+        engine = SimulatedEngine(Scenario(speedup=1.12, noise=0.08, seconds=10**5), seed, rounds=5)
+        loop, standing, stop = confirm(engine)
+        if standing.verdict == "unconfirmed" and standing.speedup.centre > 0.08:
+            rounds, seconds = loop.to_settle(standing)
+            assert (stop, 9 < seconds / rounds < 19) == ("rounds", True)  # Each config takes 5 s.
+            engine.study = engine.study.replace(search={"rounds": 5 + 2 * rounds})
+            settled.append(confirm(engine)[1].verdict == "speculate")
+    assert len(settled) > 2
+    assert np.mean(settled) > 0.6
 
 
-def test_launches_of_the_baseline_that_disagree_show_as_drift():
-    field = arms([1.3, 1], noise=0)
-    assert judge(STUDY, field).verdict == "speculate"
-    field[0].again = arms([2.6], noise=0)[0].rounds
-    standing = judge(STUDY, field)
-    assert (standing.verdict, standing.drift) == ("tie", pytest.approx(2))
+def test_too_few_prompts_for_their_variety_cannot_be_settled_by_rounds():
+    loop, standing, _ = confirm(SimulatedEngine(Scenario(variety=0.6, prompts=30), 1))
+    assert (standing.verdict, loop.to_settle(standing)) == ("unconfirmed", None)
+
+
+def test_each_resumed_run_pays_for_its_look():
+    engine, alphas = SimulatedEngine(Scenario(noise=0.15, seconds=100), 0), []
+    for _ in range(3):
+        loop, standing, stop = confirm(engine)
+        alphas.append(standing.alpha)
+        assert (stop, loop.final().alpha) == ("budget", standing.alpha)
+    assert alphas == pytest.approx([0.035, 0.035 / 4, 0.035 / 9])
+
+
+@pytest.mark.parametrize("scenario", [QUIET, LAUNCHED], ids=["interleaved", "bracketed"])
+def test_asking_for_more_measures_on_after_a_tie(scenario):
+    engine = SimulatedEngine(scenario, 0)
+    before = len(confirm(engine)[1].rounds)
+    engine.launches_left = 10
+    assert len(confirm(engine)[1].rounds) == before
+    assert len(confirm(engine, more=True)[1].rounds) > before
+
+
+def test_a_candidate_that_joins_late_is_paired_only_with_rounds_of_its_own():
+    engine = slowed(SimulatedEngine(QUIET, 0), lambda index, _: [1, 1.2, 0.7][index])
+    late = engine.measurements.candidates.pop()
+    first = confirm(engine)[1]
+    engine.measurements.candidates.append(late)
+    standing = confirm(engine)[1]
+    assert (first.verdict, standing.verdict, standing.best) == ("no_speculation", "speculate", 2)
+    assert standing.speedup.rounds == len(standing.rounds) - len(first.rounds)
+
+
+def test_speculation_is_not_ruled_out_while_a_finalist_waits():
+    engine = SimulatedEngine(replace(QUIET, speedup=0.7), 0, rounds=6)
+    engine.measurements.waiting.append(engine.measurements.candidates.pop())
+    assert confirm(engine)[1].verdict == "unconfirmed"
+
+
+def test_a_config_that_changed_an_answer_or_could_not_run_cannot_win():
+    engine = SimulatedEngine(replace(QUIET, speedup=2), 0)
+    _, first, second = engine.measurements.candidates
+    first.equality.add(Difference(position=3, margin=2, tolerance=0.1, fault=True))
+    second.failure = "out of memory"
+    standing = confirm(engine)[1]
+    assert (standing.verdict, standing.best, standing.speedup) == ("no_speculation", 0, None)
+
+
+@pytest.mark.parametrize("scenario", [QUIET, LAUNCHED], ids=["interleaved", "bracketed"])
+@pytest.mark.parametrize("run", [0, 3])
+def test_a_round_with_a_pause_is_dropped_and_redone(scenario, run):
+    engine = SimulatedEngine(scenario, 0)
+    standing = confirm(slowed(engine, lambda *which: 12 if which == (0, run) else 1))[1]
+    assert (standing.verdict, engine.measurements.disturbed) == ("tie", 1)
+    assert standing.rounds == engine.measurements.rounds
+
+
+def test_a_prompt_that_is_slow_twice_is_kept():
+    scenario = replace(QUIET, rare_share=0.2, rare_time=2.5, replay_slope=None, requests=1)
+    engine = SimulatedEngine(scenario, 0)
+    standing = confirm(engine)[1]
+    slowest = max(each.runs[1][0].seconds / each.runs[0][0].seconds for each in standing.rounds)
+    assert (engine.measurements.disturbed, slowest) == (0, pytest.approx(2.5, rel=0.05))
+
+
+def test_rounds_at_another_speed_of_the_machine_are_not_pooled():
+    """While it is busy, speculation also seems twice as good as it is."""
+    engine = SimulatedEngine(replace(QUIET, seconds=2000), 0)
+    slowed(engine, lambda index, _: 1 if len(engine.measurements.rounds) > 1 else [6, 3, 3][index])
+    standing = confirm(engine)[1]
+    assert (standing.verdict, standing.rounds) == ("tie", engine.measurements.rounds[2:])
+
+
+def test_a_block_whose_baselines_disagree_is_not_pooled():
+    """The first launch runs on a busy machine, and only it misses the SLO."""
+    engine = SimulatedEngine(replace(LAUNCHED, over_limit=1e-6), 0)
+    slowed(engine, lambda index, _: 10 if engine.launches_left == 9 else 1)
+    standing = confirm(engine)[1]
+    assert 0 not in {each.block for each in standing.rounds}
+    assert standing.verdict in ("tie", "unconfirmed")
+    assert standing.interval(1, 0).value == pytest.approx(1, abs=0.02)
+
+
+def test_the_noise_of_launches_widens_the_interval():
+    assert rates(SCENARIOS["launches"], 40).coverage >= 0.93
+    assert rates(SCENARIOS["launches-1.8"], 20).verdicts == {"speculate": 1}
+
+
+def outcome(over, total, key="ttft_p95", size=1):
+    served = [Served(0, 2 if index < over else 0.5, 3, 5) for index in range(total)]
+    passes = [[Run(served[start : start + size], 0, 3)] for start in range(0, total, size)]
+    return slo.outcomes(STUDY.replace(slo={key: "1s"}), [passes])[key]
+
+
+@pytest.mark.parametrize(
+    ("over", "total", "key", "expected"),
+    [
+        (0, 58, "ttft_p95", "unknown"),
+        (0, 59, "ttft_p95", "met"),
+        (0, 298, "ttft_p99", "unknown"),
+        (0, 299, "ttft_p99", "met"),
+        (1, 20, "ttft_p95", "unknown"),
+        (5, 20, "ttft_p95", "missed"),
+        (5, 100, "ttft_p95", "unknown"),
+    ],
+)
+def test_a_limit_has_three_outcomes(over, total, key, expected):
+    assert outcome(over, total, key) == expected
+
+
+def test_one_burst_of_slow_requests_proves_less_than_as_many_apart():
+    assert (outcome(20, 200), outcome(20, 200, size=20)) == ("missed", "unknown")
+
+
+@given(st.integers(1, 500).flatmap(lambda n: st.tuples(st.integers(0, n - 1), st.just(n))))
+def test_the_bound_is_exact(counts):
+    bound = statistics.upper_bound(*counts, 0.05)
+    assert scipy.stats.binom.cdf(*counts, bound) == pytest.approx(0.05)
+
+
+@given(st.integers(0, 10**6), st.floats(0.1, 10))
+def test_a_ratio_does_not_depend_on_the_machines_speed_or_on_the_order(seed, factor):
+    ours, theirs = np.random.default_rng(seed).uniform(1, 3, (2, 5, 2, 2))
+    ratio, turned = Ratio.of(ours, theirs), Ratio.of(theirs * [1, factor], ours * [1, factor])
+    assert (-turned.centre, *turned.error) == pytest.approx((ratio.centre, *ratio.error))
+
+
+def with_waits(speedup, shares, rounds=24):
+    """Each candidate misses `ttft_p95` on its own share of the requests."""
+    scenario = replace(QUIET, speedup=speedup, over_limit=0.05, requests=5, seconds=10**5)
+    engine = SimulatedEngine(scenario, 0, rounds)
+    serve, sent = engine.serve, [0, 0, 0]
+
+    def waiting(index, prompts, factor=1):
+        run = serve(index, prompts, factor)
+        for place, request in enumerate(run.served):
+            sent[index] += 1
+            late = int(sent[index] * shares[index]) > int((sent[index] - 1) * shares[index])
+            run.served[place] = request._replace(first_token=request.arrived + (1 if late else 0.1))
+        return run
+
+    engine.serve = waiting
+    return engine
+
+
+@pytest.mark.parametrize(
+    ("speedup", "shares", "verdict", "best"),
+    [
+        (0.8, (0.5, 0, 0), "speculate", 1),  # A proven difference overrules the objective,
+        (1.3, (0, 0.5, 0.5), "no_speculation", 0),
+        (1.3, (0, 0.07, 0.07), "unconfirmed", 1),  # and a possible one does not.
+        (0.8, (0.07, 0, 0), "unconfirmed", 0),
+        (1.3, (0.07, 0, 0), "speculate", 1),
+        (1.3, (0, 0.5, 0), "speculate", 2),
+        (1.3, (0.5, 0.5, 0.5), "infeasible", None),
+    ],
+)
+def test_the_slo_and_the_objective_decide_together(speedup, shares, verdict, best):
+    engine = with_waits(speedup, shares)
+    standing = confirm(engine)[1]
+    assert (standing.verdict, best in (None, standing.best)) == (verdict, True)
+    expected = {0: "met", 0.07: "unknown", 0.5: "missed"}[shares[standing.best]]
+    assert judged_finalists(engine.traffic, standing)[standing.best].slo == {"ttft_p95": expected}
+
+
+@pytest.mark.parametrize(("speedup", "verdict"), [(1.3, "unconfirmed"), (0.8, "no_speculation")])
+def test_an_overload_that_is_only_predicted_does_not_overrule_a_measurement(speedup, verdict):
+    engine = SimulatedEngine(replace(QUIET, speedup=speedup), 0, rounds=8)
+    for candidate in engine.measurements.candidates[1:]:
+        candidate.overloaded = True
+    standing = confirm(engine)[1]
+    assert (standing.verdict, standing.best) == (verdict, 0)
 
 
 def test_a_trees_acceptance_ends_at_its_depth():
-    (_, arm) = arms([2, 1], rounds=1)
-    arm.config = arm.config.replace(k=4, tree_depth=2)
-    counters = arm.rounds[0][0].counters
-    counters.by_drafted[4], counters.by_accepted[:3] = 4, [1, 2, 1]
-    assert arm.finalist(STUDY, None).measured_acceptance_by_position == [0.75, 0.25]
-
-
-def test_measuring_goes_on_while_the_interval_is_wide():
-    assert judge(STUDY, arms([1.1, 1], noise=0.01)).settled
-    assert not judge(STUDY, arms([1.1, 1], noise=0.2)).settled
-
-
-def table(rng, configs, rounds):
-    seconds = rng.uniform(1, 3, rounds) * rng.lognormal(0, 0.1, (configs, rounds))
-    return np.stack([np.full_like(seconds, 10), seconds], -1)[:, :, None]
-
-
-def test_the_interval_covers_the_truth_with_few_rounds():
-    rng = np.random.default_rng(0)
-    false_alarms = [statistics.separated(statistics.speedup(*table(rng, 2, 4))) for _ in range(600)]
-    assert 0.02 < np.mean(false_alarms) < 0.08
-
-
-def test_picking_the_winner_does_not_inflate_its_speedup():
-    rng, naive, reported = np.random.default_rng(0), [], []
-    for _ in range(200):
-        equal, drafts = table(rng, 7, 5), range(1, 7)
-        naive.append(statistics.speedup(equal[statistics.pick(equal, drafts)], equal[0]).value)
-        reported.append(statistics.speedup(statistics.held_out(equal, drafts), equal[0]).value)
-    assert np.mean(naive) > 1.04
-    assert np.mean(reported) == pytest.approx(1, abs=0.015)
+    run, config = Run([], 0, 1), STUDY.base_config.replace(draft="d", k=4, tree_depth=2)
+    run.counters.by_drafted[4], run.counters.by_accepted[:3] = 4, [1, 2, 1]
+    assert acceptance_by_position(config, [run]) == [0.75, 0.25]
 
 
 def test_figures_of_a_known_run():
@@ -105,9 +294,5 @@ def test_figures_of_a_known_run():
     result = score(study, [[run]])
     (figures,) = result.loads.values()
     assert (figures["throughput"], figures["latency"], figures["goodput"]) == (10 / 8, 4, 1 / 8)
-    assert (figures["ttft_p50"], figures["tpot_p99.9"], result.constraints["tpot_p99.9"]) == (
-        1,
-        5,
-        4,
-    )
-    assert result.unproven == ["tpot_p99.9", "ttft_p50"]
+    assert (figures["ttft_p50"], figures["tpot_p99.9"]) == (1, 5)
+    assert result.constraints["tpot_p99.9"] == 4

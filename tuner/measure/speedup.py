@@ -13,8 +13,8 @@ from tuner.measure.statistics import (
     Estimate,
     Ratio,
     log_merit,
-    regress,
     stratified_error,
+    with_control_variate,
 )
 from tuner.measure.traffic import Traffic
 from tuner.runs import Run
@@ -73,8 +73,8 @@ class Comparison:
                 error = Error(error.variance + ratio.error.variance, error.freedom)
             centres.append(ratio.centre)
             errors.append(error)
-        centre, noise, slope = regress(measured, replayed, float(np.mean(centres)))
-        prompts = _over_loads(errors, max(slope, 1) ** 2)
+        centre, noise = with_control_variate(measured, replayed, float(np.mean(centres)))
+        prompts = _over_loads(errors)
         return Estimate(centre, len(rounds), noise, prompts, seen=len(traffic.recorded))
 
     def _without_replay(
@@ -92,7 +92,7 @@ class Comparison:
             seen.append(len(set(sources)))
             error = self._prompt_error(load, pairs, self._traffic.prompts)
             errors.append(Error(error.variance * (1 - seen[-1] / len(sources)), error.freedom))
-        prompts = _over_loads(errors, 1)
+        prompts = _over_loads(errors)
         return Estimate(measured.centre, len(rounds), measured.error, prompts, seen=min(seen))
 
     def _prompt_error(self, load: Load, pairs: list[Paired], prompts: list[Prompt]) -> Error:
@@ -157,7 +157,7 @@ def _blocks(rounds: list[Round]) -> list[list[Round]]:
     return list(blocks.values())
 
 
-def _over_loads(errors: list[Error], factor: float) -> Error:
+def _over_loads(errors: list[Error]) -> Error:
     """All loads send the same prompts, so their errors are taken to move together."""
     deviation = np.mean([np.sqrt(error.variance) for error in errors])
-    return Error(float(deviation**2 * factor), min(error.freedom for error in errors))
+    return Error(float(deviation**2), min(error.freedom for error in errors))

@@ -129,20 +129,23 @@ class Ratio(NamedTuple):
         return Error(float(self.deviations @ self.deviations) / count / (count - 1), count - 1)
 
 
-def regress(measured: Ratio, replayed: Ratio, population: float) -> tuple[float, Error, float]:
-    """Move a measured ratio from its own prompts to all of the recorded ones.
+def with_control_variate(
+    measured: Ratio, replayed: Ratio, population: float
+) -> tuple[float, Error]:
+    """Move a measured ratio from its own prompts to all of the recorded ones, and return its error.
 
     `replayed` is replay's ratio on the measured rounds, and `population` its ratio on the whole
-    record. This is a regression estimator whose slope starts at 1 and follows the data, so a replay
-    that misjudges the prompts widens the interval. Return the centre, its error and the slope.
+    record. The move takes replay's word for how those prompts differ. A regression of the measured
+    on the replayed gains tests that word, and whatever doubt it leaves is added to the error. Its
+    slope is not used for the move, since rounds with no rare prompt would flatten it.
     """
-    y, x, count = measured.deviations, replayed.deviations, len(measured.deviations)
-    scatter = max(min((y - x) @ (y - x), y @ y) / (count - 1), 1e-12)
+    y, x, shift = measured.deviations, replayed.deviations, population - replayed.centre
+    residual = Ratio(0, y - x).error
+    scatter = max(min((y - x) @ (y - x), y @ y) / residual.freedom, 1e-12)
     prior = scatter / _SLOPE_DEVIATION**2
-    slope, shift = (x @ y + prior) / (x @ x + prior), population - replayed.centre
-    residuals, freedom = y - slope * x, count - 1 - x @ x / (x @ x + prior)
-    variance = residuals @ residuals / freedom / count + shift**2 * scatter / (x @ x + prior)
-    return float(measured.centre + slope * shift), Error(float(variance), float(freedom)), slope
+    slope, doubt = (x @ y + prior) / (x @ x + prior), scatter / (x @ x + prior)
+    variance = residual.variance + shift**2 * float((slope - 1) ** 2 + doubt)
+    return measured.centre + shift, Error(variance, residual.freedom)
 
 
 def stratified_error(influences: Sequence[float], strata: Sequence[str]) -> Error:

@@ -137,7 +137,8 @@ def load_lines(result: Result, config: EngineConfig, speedups: dict[int, float])
         if speedup < _LOSES
     ]
     if not losses:
-        return [*lines, f"It is predicted to lose at no batch size up to {max(speedups)}."]
+        reach = f" up to {max(speedups)}" if config.k_at(max(speedups)) else ""
+        return [*lines, f"It is predicted to lose at no batch size{reach}."]
     start, batch, speedup = losses[0]
     cause = "" if config.k_at(batch) else ", as the engine still runs the draft at k = 0"
     return [
