@@ -104,6 +104,7 @@ class Result(BaseModel):
     changes: list[str] = []
     stopped_by: Stop | None = None  # Results of 0.1.0 do not say.
     measured_at: float | None = None  # the Unix time of the first round
+    replayed_prompts: int | None = None  # to which replay carried `speedup` from the measured ones
     # For an unconfirmed verdict: estimates of the further measuring that would settle it.
     rounds_to_settle: int | None = None
     seconds_to_settle: float | None = None

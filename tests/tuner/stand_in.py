@@ -1,8 +1,8 @@
 """A server with vLLM's command line, file, API and metric names, and our runtime behind them.
 
-Its `fault` option makes a launch with a draft model `crash`, `hang`, stay `idle` or `lie`. Three
-variables change it from outside its file: STAND_IN_VERSION, STAND_IN_SLOWDOWN, and STAND_IN_BUSY,
-which names a file that fails one launch.
+Its `fault` option makes a launch with a draft model `crash`, `hang`, stay `idle` or `lie`. Four
+variables change it from outside its file: STAND_IN_FAULT, STAND_IN_VERSION, STAND_IN_SLOWDOWN, and
+STAND_IN_BUSY, which names a file that fails one launch.
 """
 
 import argparse
@@ -79,6 +79,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     options = YAML(typ="safe").load(Path(arguments.config))
     options = {key.replace("_", "-"): value for key, value in options.items()}
+    options.setdefault("fault", os.environ.get("STAND_IN_FAULT"))
     if (busy := Path(os.environ.get("STAND_IN_BUSY", ""))).is_file():
         busy.unlink()
         raise OSError("the port is taken")

@@ -52,7 +52,7 @@ def stamps(out, kind="*"):
 
 
 def test_a_study_ends_with_a_measured_winner_that_serves(study_file, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(BuiltinRun, "_probe", lambda _: 1)  # The machine keeps its speed.
+    monkeypatch.setattr(BuiltinRun, "_probe", lambda _: 0.1)  # The machine keeps its speed.
     out = tmp_path / "out"
     assert run_study(study_file(price_per_hour=2), out, RunOptions()) == 0
     result = json.loads((out / "result.json").read_text())

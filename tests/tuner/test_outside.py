@@ -161,6 +161,15 @@ def test_a_launch_that_fails_keeps_its_log_and_is_not_cached(
     assert log.read_text()
 
 
+def test_a_draft_that_failed_is_measured_by_the_next_run(study_file, tmp_path, monkeypatch):
+    path, out = study_file({"k": 2}, flags={"step-seconds": 0.01}, launches=4), tmp_path / "out"
+    for fault, drafts in (("idle", 0), ("", 1)):
+        monkeypatch.setenv("STAND_IN_FAULT", fault)
+        assert run_study(path, out, RunOptions()) == 0
+        finalists = StudyFolder(out).result().exportable
+        assert sum(each.config["draft"] != "none" for each in finalists) == drafts
+
+
 def test_a_searched_flag_is_measured_and_changed_answers_disqualify(study_file, tmp_path):
     path = study_file({"k": 2}, flags={"fault": "lie", "step-seconds": [0.03, 0]})
     assert run_study(path, tmp_path / "out", RunOptions()) == 1

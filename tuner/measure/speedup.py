@@ -75,7 +75,9 @@ class Comparison:
             errors.append(error)
         centre, noise = with_control_variate(measured, replayed, float(np.mean(centres)))
         prompts = _over_loads(errors)
-        return Estimate(centre, len(rounds), noise, prompts, seen=len(traffic.recorded))
+        return Estimate(
+            centre, len(rounds), noise, prompts, seen=len(traffic.recorded), replayed=True
+        )
 
     def _without_replay(
         self, rounds: list[Round], ours: int, theirs: int, measured: Ratio

@@ -70,6 +70,7 @@ class Estimate:
     launches: Error = _NO_ERROR
     seen: int = 1  # The distinct prompts that it rests on,
     available: int = 1  # and those that the study has.
+    replayed: bool = False  # Whether replay carried it beyond the measured prompts.
 
     def prompt_reach(self, alpha: float) -> float:
         """A sample can miss a rare kind of prompt altogether, and its spread then shows nothing of

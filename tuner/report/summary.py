@@ -195,6 +195,11 @@ def finalist_line(finalist: Finalist, result: Result) -> str:
 
 def reasons(result: Result) -> list[str]:
     lines, ours = outlook(result), result.engine == "builtin"
+    if result.replayed_prompts:
+        lines.append(
+            "The speedup is that of the measured rounds, adjusted by replay for how their prompts "
+            f"differ from all {result.replayed_prompts} recorded ones."
+        )
     if (winner := result.winner) and winner.measured is not None:
         if equality := winner.equality.compared:
             ties = len(winner.equality.differences)

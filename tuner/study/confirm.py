@@ -42,13 +42,14 @@ class Confirmation:
         self.traffic.record(0)
         if measurements.rounds:
             self._correct()
-        if raised & {"trials", "finalists"}:
+        if raised & {"trials", "finalists", "drafts"}:
             measurements.waiting += self._fresh(self.shortlist())
         joined = self._admit()
         more = bool(measurements.rounds and raised & {"budget", "rounds"})
+        measurements.asked = self._asked()
         if measurements.decided and not (retried or joined or more):
             return measurements.decided
-        measurements.decided, measurements.asked = None, self._asked()
+        measurements.decided = None
         stop = self.loop.run(self._after_batch, more, must_advance)
         self._correct()
         return stop
@@ -63,6 +64,8 @@ class Confirmation:
             best.flags,
         )
         result.speedup = standing.interval(standing.contender, standing.baseline)
+        if standing.speedup and standing.speedup.replayed:
+            result.replayed_prompts = standing.speedup.seen
         result.finalists = judged_finalists(self.traffic, standing)
         result.measured_at = measurements.measured_at or None
         for index in measurements.able:
@@ -79,11 +82,12 @@ class Confirmation:
         insights.explain(result, standing, self.search, self.sweep_seconds)
 
     def _asked(self) -> dict[str, float]:
-        search = self._study.search
+        """Return what a later run may have more of."""
         return {
             "budget": self._study.seconds,
-            "rounds": search.rounds or 0,
-            "finalists": search.finalists,
+            "rounds": self._study.usual_rounds,
+            "finalists": self._study.search.finalists,
+            "drafts": len(self.search.predictor.simulator.record.guesses),  # that could be run
             "trials": len(self.search.tried),
         }
 
