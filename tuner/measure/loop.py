@@ -19,6 +19,7 @@ _PRECISION = math.log(1.1)  # Where rounds need no launch, a gain is measured to
 _CAUTION = 1.15  # A round is planned to take this much longer than it usually does.
 _RECORDING_SHARE = 0.25  # of the time left, at most, for prompts that no round needs
 _RECORD_GROWTH = 2.5
+_SMALLEST_RECORDING = 12  # A batch of fewer prompts takes nearly as long.
 _MOST_ROUNDS = 100_000  # An estimate of what would settle the verdict gives up here.
 
 
@@ -32,11 +33,8 @@ class ConfirmLoop:
         save: Callable[[], None],
     ) -> None:
         self._traffic, self._schedule, self._workers = traffic, schedule, workers
-        self._measurements, self._seconds_left, self._save = (
-            traffic.measurements,
-            seconds_left,
-            save,
-        )
+        self._measurements, self._seconds_left = traffic.measurements, seconds_left
+        self._save = save
         study, rounds = traffic.study, len(self._measurements.rounds)
         self._most_rounds = study.search.rounds or rounds + study.usual_rounds
 
@@ -70,7 +68,7 @@ class ConfirmLoop:
         return "settled"
 
     def final(self) -> Standing:
-        """Take the last look of this run. One that was free to end either way is counted."""
+        """Take this run's last look. Unless the study was settled, a later run pays for it."""
         measurements = self._measurements
         standing = Standing(self._traffic, final_alpha(self._look))
         count = len(measurements.rounds)
@@ -96,7 +94,7 @@ class ConfirmLoop:
         are. Return None if no number of rounds on these prompts would do."""
         active, alpha = self._active(standing), final_alpha(self._look + 1)
         done = min(map(standing.count, active))
-        total = max(done + 1, MIN_ROUNDS) if done >= MIN_ROUNDS else FIRST_LOOK
+        total = done + 1 if done >= MIN_ROUNDS else FIRST_LOOK
         while done >= MIN_ROUNDS and not _would_settle(standing, total / done, alpha):
             if (total := math.ceil(total * 1.2)) > _MOST_ROUNDS:
                 return None
@@ -149,7 +147,7 @@ class ConfirmLoop:
         count = min(
             wish, int(_RECORDING_SHARE * self._seconds_left() / traffic.seconds_to_record())
         )
-        if count < max(wish / 2, 1):  # A small batch takes nearly as long as a large one.
+        if count < max(min(wish, _SMALLEST_RECORDING), 1):
             return False
         traffic.record(recorded + count)
         self._save()
@@ -178,8 +176,9 @@ class ConfirmLoop:
         traffic, measurements = self._traffic, self._measurements
 
         def record_prompts() -> None:
-            if (needed := traffic.needed(batches[-1][-1])) <= traffic.recordable(active):
-                traffic.record(needed)
+            needed, most = traffic.needed(batches[-1][-1]), traffic.recordable(active)
+            if measurements.recorded < needed <= most:
+                traffic.record(min(max(needed, measurements.recorded + _SMALLEST_RECORDING), most))
 
         def due() -> Iterator[list[int]]:
             for place, numbers in enumerate(batches):
