@@ -6,6 +6,7 @@ import time
 from runtime.config import EngineConfig
 from tuner.replay.predictor import Predictor
 
+LOSES = 0.98  # A predicted speedup below this is called a loss.
 _BATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 _WORTH_DRAFTING = 1.05  # Nothing is measured there, so a smaller predicted gain is not trusted.
 
@@ -18,12 +19,13 @@ def speedup_at(predictor: Predictor, config: EngineConfig, batch: int) -> float:
 
 
 def with_safe_schedule(
-    predictor: Predictor, config: EngineConfig, seconds: float = math.inf
+    predictor: Predictor, config: EngineConfig, seconds: float = math.inf, measured: int = 0
 ) -> EngineConfig:
     """Return `config` with k lowered, down to 0, at batch sizes where a smaller k does better.
 
-    It keeps its k at the concurrencies that it was tuned for. Past the sizes that were replayed
-    within `seconds`, k is 0. A pinned k is left alone, and `k: auto` needs no schedule.
+    It keeps its k at the concurrencies that it was tuned for, and in batches of up to `measured`.
+    Past the sizes that were replayed within `seconds`, k is 0. A pinned k is left alone, and
+    `k: auto` needs no schedule.
     """
     search, end = predictor.study.search, time.monotonic() + seconds
     if not config.max_k or config.k == "auto" or len(set(map(str, search.k))) == 1:
@@ -34,10 +36,10 @@ def with_safe_schedule(
     start, k = 1, config.max_k
     for batch in _batches(predictor, config):
         least = max((config.k_at(later) for later in tuned if later >= batch), default=0)
-        if batch > max(tuned) and (not k or time.monotonic() > end):
+        if start > max(*tuned, measured) and (not k or time.monotonic() > end):
             break
         k = max(min(k, config.k_at(batch)), least)
-        if batch in tuned:
+        if batch in tuned or start <= measured:
             k = config.k_at(batch)
         elif k > least:
             k = max(_best_k(predictor, config, batch, k), least)
@@ -54,7 +56,7 @@ def speedups_by_batch(predictor: Predictor, config: EngineConfig) -> dict[int, f
     tuned = max(_tuned_batches(predictor, config))
     for batch in _batches(predictor, config) if config.max_k else ():
         speedups[batch] = speedup_at(predictor, config, batch)
-        if batch > tuned and (speedups[batch] < 1 or not config.k_at(batch)):
+        if batch > tuned and (speedups[batch] < LOSES or not config.k_at(batch)):
             break
     return speedups
 
@@ -65,9 +67,10 @@ def _best_k(predictor: Predictor, config: EngineConfig, batch: int, k: int) -> i
     def speedup(k: int) -> float:
         return speedup_at(predictor, config.replace(k=k), batch)
 
-    while k > 1 and (speedup(k) < _WORTH_DRAFTING or speedup(k - 1) > speedup(k)):
+    enough = _WORTH_DRAFTING * speedup(0)  # Some engines run their draft even then.
+    while k > 1 and (speedup(k) < enough or speedup(k - 1) > speedup(k)):
         k -= 1
-    return k if speedup(k) >= _WORTH_DRAFTING else 0
+    return k if speedup(k) >= enough else 0
 
 
 def _tuned_batches(predictor: Predictor, config: EngineConfig) -> set[int]:

@@ -6,6 +6,8 @@ from pydantic import BaseModel
 
 from runtime.config import FormatVersion
 
+CLOSE = 0.05  # A tie is a speedup shown to lie within this of 1.
+
 Verdict = Literal["speculate", "no_speculation", "tie", "infeasible", "unconfirmed"]
 Outcome = Literal["met", "missed", "unknown"]  # of a limit
 Stop = Literal["settled", "budget", "rounds", "launches", "interrupt"]  # why measuring ended

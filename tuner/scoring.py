@@ -47,17 +47,24 @@ def ratio_terms(run: Run, objective: Objective, limits: list[Limit]) -> tuple[fl
     return int(good.sum()), run.seconds
 
 
+def _backlog(run: Run) -> np.ndarray:
+    """Return how many requests were under way just after each arrival."""
+    arrived = np.sort([request.arrived for request in run.served])
+    finished = np.sort([request.finished for request in run.served])
+    return np.searchsorted(arrived, arrived, "right") - np.searchsorted(finished, arrived, "right")
+
+
+def most_in_flight(run: Run) -> int:
+    return int(_backlog(run).max(initial=0))
+
+
 def queue_growth(run: Run) -> float:
     """Above 0 if the backlog kept growing: its lowest point in the last quarter of the arrivals
     lies well above its mean in the second quarter. A burst that drains does not count."""
     count = len(run.served)
     if count < _MIN_REQUESTS_FOR_GROWTH:
         return -1.0
-    arrived = np.sort([request.arrived for request in run.served])
-    finished = np.sort([request.finished for request in run.served])
-    backlog = np.searchsorted(arrived, arrived, "right") - np.searchsorted(
-        finished, arrived, "right"
-    )
+    backlog = _backlog(run)
     early, late = backlog[count // 4 : count // 2].mean(), backlog[3 * count // 4 :].min()
     return float((late - early) / max(0.04 * count, 3, 0.25 * early) - 1)
 

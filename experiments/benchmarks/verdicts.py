@@ -15,8 +15,7 @@ import numpy as np
 
 from experiments.simulated_engine import TTFT_LIMIT, Scenario, SimulatedEngine
 from tuner.measure.statistics import Estimate, Ratio
-from tuner.measure.verdict import CLOSE
-from tuner.result import Interval, Verdict
+from tuner.result import CLOSE, Interval, Verdict
 from tuner.runs import Run
 from tuner.scoring import latencies, percentile
 

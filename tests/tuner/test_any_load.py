@@ -32,6 +32,13 @@ def test_k_falls_where_the_free_rows_end():
     assert with_safe_schedule(predictor, fixed, seconds=0).k == {1: 7, 2: 0}
 
 
+def test_a_later_look_lowers_k_only_past_the_batches_that_were_measured():
+    predictor = world(workload={"rate": 0.1})
+    hopeful = predictor.base.replace(draft="d", k={1: 7, 3: 5, 65: 0})
+    safe = with_safe_schedule(predictor, hopeful, measured=5)
+    assert [safe.k_at(batch) for batch in (1, 2, 3, 5, 7)] == [7, 7, 5, 5, 0]
+
+
 @pytest.mark.parametrize("search", [{"k": 7}, {"schedules": False}])
 def test_a_pinned_k_stays_and_its_header_says_where_it_loses(search, tmp_path):
     predictor = world(search=search)

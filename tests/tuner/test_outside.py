@@ -84,7 +84,7 @@ def test_a_study_tunes_the_users_file_and_keeps_its_secret(study_file, toys, tmp
         None,
         0,
     )
-    assert Findings.of(out).predictor.simulator.costs.corrections.keys() == {"none", toys.draft}
+    assert Findings.of(out).predictor.simulator.policy.corrections.keys() == {"none", toys.draft}
     assert not children()
 
     export_study(out, "vllm", tmp_path / "v.yaml", unverified=False)
@@ -301,6 +301,20 @@ def test_differences_are_a_fault_only_beyond_what_two_baselines_show():
     assert equality.compare(pairs(3), pairs(64)).faults == 20
     assert equality.compare(pairs(3), pairs(4)).faults == 0
     assert equality.compare(pairs(50), pairs(64)).faults == 0
+
+
+def test_a_correction_slows_a_draft_only_while_it_drafts():
+    predictor = world()
+    (window,) = predictor.windows(predictor.study.workload.loads[0])
+    record, costs = predictor.simulator.record, predictor.simulator.costs
+
+    def seconds(k, corrections):
+        policy = Policy(4096, {"d": 10**5}, 16, True, False, corrections=corrections)
+        config = predictor.base.replace(draft="d", k=k)
+        return Simulator(record, costs, {}, False, policy).run(config, window).seconds
+
+    ratios = [seconds(k, {"none": 2, "d": 3}) / seconds(k, {}) for k in (0, 4)]
+    assert ratios == pytest.approx([2, 3])
 
 
 @pytest.mark.parametrize(("ahead", "first", "passes"), [(True, False, 4), (False, True, 1)])

@@ -11,7 +11,7 @@ from tuner.measure.schedules import Room, Schedule
 from tuner.measure.statistics import FIRST_LOOK, INTERIM_ALPHA, final_alpha
 from tuner.measure.steadiness import Watchdog
 from tuner.measure.traffic import Traffic
-from tuner.measure.verdict import Standing, by_objective
+from tuner.measure.verdict import Standing
 from tuner.result import Stop
 from tuner.workers import Workers
 
@@ -95,7 +95,7 @@ class ConfirmLoop:
         active, alpha = self._active(standing), final_alpha(self._look + 1)
         done = min(map(standing.count, active))
         total = done + 1 if done >= MIN_ROUNDS else FIRST_LOOK
-        while done >= MIN_ROUNDS and not _would_settle(standing, total / done, alpha):
+        while done >= MIN_ROUNDS and not standing.would_settle(total / done, alpha):
             if (total := math.ceil(total * 1.2)) > _MOST_ROUNDS:
                 return None
         seconds = self._schedule.seconds(total - done, self._round_seconds(active))
@@ -197,11 +197,3 @@ class ConfirmLoop:
             record_prompts()
         self._workers.map(measure, due())
         record_prompts()
-
-
-def _would_settle(standing: Standing, factor: float, alpha: float) -> bool:
-    if standing.slo(standing.best, factor) == "unknown":
-        return False
-    if not standing.speedup or any(standing.slo(i, factor) == "missed" for i in standing.leaders):
-        return True
-    return by_objective(standing.speedup.projected(factor), alpha) != "unconfirmed"

@@ -9,10 +9,9 @@ from tuner.measure.speedup import Comparison
 from tuner.measure.statistics import FINAL_ALPHA, Estimate
 from tuner.measure.steadiness import like_rounds
 from tuner.measure.traffic import Traffic
-from tuner.result import Interval, Outcome, Verdict
+from tuner.result import CLOSE, Interval, Outcome, Verdict
 from tuner.scoring import Score, score
 
-CLOSE = 0.05  # A tie is a speedup shown to lie within this of 1.
 _EQUALS = 0.03  # Of two candidates this close, as a logarithm, the simpler is taken.
 _UNLIKELY = 0.3  # Dropping a rival costs a few percent at worst, so it needs little evidence.
 
@@ -83,7 +82,18 @@ class Standing:
             for index in side
             if leader not in (None, index) and self._may_overtake(index, leader)
         ]
-        return [*self._pending, *current, *rivals, *self._may_gain()]
+        return [*self._pending, *current, *rivals, *self._may_gain(self.alpha)]
+
+    def would_settle(self, scale: float, alpha: float) -> bool:
+        """Say whether `scale` times as many rounds with the same figures would give a verdict."""
+        if self.slo(self.best, scale) == "unknown":
+            return False
+        if not self.speedup or any(self.slo(index, scale) == "missed" for index in self.leaders):
+            return True
+        verdict = by_objective(self.speedup.projected(scale), alpha)
+        if verdict in ("tie", "no_speculation"):
+            return not self._may_gain(alpha, scale)
+        return verdict == "speculate"
 
     def _outcomes(self, index: int, scale: float = 1) -> dict[str, Outcome]:
         rounds = rounds_of(self.rounds, index)
@@ -129,7 +139,7 @@ class Standing:
         equal = abs(speedup.centre) < _EQUALS
         return not equal and speedup.centre + speedup.reach(_UNLIKELY) > _EQUALS
 
-    def _may_gain(self) -> list[int]:
+    def _may_gain(self, alpha: float, scale: float = 1) -> list[int]:
         """Speculation is not ruled out while any of its candidates may be clearly faster."""
         if self.baseline is None or not self.speedup or self.speedup.centre > math.log(1 + CLOSE):
             return []
@@ -138,7 +148,8 @@ class Standing:
         return [
             index
             for index, speedup in speedups.items()
-            if not speedup or speedup.centre + speedup.reach(self.alpha) > math.log(1 + CLOSE)
+            if not speedup
+            or speedup.centre + speedup.projected(scale).reach(alpha) > math.log(1 + CLOSE)
         ]
 
     def _decide(self) -> tuple[Verdict, int]:
@@ -149,7 +160,7 @@ class Standing:
         doubts = [
             self.count(best) < MIN_ROUNDS,
             self.slo(best) == "unknown",
-            not speculates and self._may_gain(),
+            not speculates and self._may_gain(self.alpha),
             verdict != "speculate" and any(each.speculative for each in self._waiting),
             any(
                 verdict == "infeasible" or self.candidates[index].speculative != speculates

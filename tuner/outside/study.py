@@ -185,12 +185,11 @@ class OutsideRun(StudyRun[Testbed]):
             adapter.drafts_ahead,
             adapter.prefill_first,
             self._calibration.request_seconds,
+            _corrections(traffic) if traffic else {},
         )
         guesses = {draft: survey.guesses for draft, survey in able.items()}
         record = Record(self.corpus.recorded, self._answers, guesses).copy()
-        costs = CostModel.fit(timings, False, opaque=True)
-        costs.corrections = _corrections(traffic) if traffic else {}
-        return Simulator(record, costs, {}, False, policy)
+        return Simulator(record, CostModel.fit(timings, False, opaque=True), {}, False, policy)
 
     def _schedule(self, traffic: Traffic) -> Bracketed:
         warm_up, workers = self.corpus.recorded, len(self.workers)

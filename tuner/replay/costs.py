@@ -7,7 +7,7 @@ for each key read and each query-key pair. All of it is one non-negative least-s
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -120,8 +120,6 @@ class CostModel:
     curves: dict[str, tuple[list[int], list[float]]]  # knots, and the weights of `_basis`
     rates: dict[str, float]
     padded: bool
-    # By draft, its measured time over the fitted one, where an engine shows no single steps.
-    corrections: dict[str, float] = field(default_factory=dict)
 
     @classmethod
     def fit(cls, timings: Sequence[Timing], padded: bool, opaque: bool = False) -> "CostModel":
@@ -144,8 +142,8 @@ class CostModel:
             terms = np.zeros((4, sum(sizes.values())))
             for phase, curve, rows in items:
                 terms[phase, starts[curve] : starts[curve] + sizes[curve]] += basis(curve, rows)
-            for phase, name, amount in _rates(timing.draft):
-                terms[phase, starts[name]] = getattr(timing.load, amount)
+            for phase, name, field in _rates(timing.draft):
+                terms[phase, starts[name]] = getattr(timing.load, field)
             total = sum(seconds for _, seconds in timing.seconds)
             for phases, seconds in timing.seconds:
                 equations.append(terms[list(phases)].sum(0) / total)
@@ -175,11 +173,10 @@ class CostModel:
 
     def timer(self, draft: str, verify_chunk: int) -> Callable[[StepLoad], tuple[float, ...]]:
         """A function from a step to its seconds in draft, score, verify and on the host."""
-        factor = self.corrections.get(draft, self.corrections.get("none", 1))
         entry, key, pair, draft_key, draft_pair = (
-            factor * self.rates.get(n, 0) for _, n, _ in _rates(draft)
+            self.rates.get(n, 0) for _, n, _ in _rates(draft)
         )
-        pass_seconds = cache(lambda curve, rows: factor * self.pass_seconds(curve, rows))
+        pass_seconds = cache(self.pass_seconds)
 
         @lru_cache(maxsize=2**16)
         def passes(shape: tuple) -> list[float]:

@@ -1,7 +1,7 @@
 """How an outside engine's scheduling differs from ours. Its draft has no pool and never catches
 up: it reads every row that the target does, in the same step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from runtime.budget import Capacity
 from runtime.config import BLOCK_TOKENS, EngineConfig, is_model
@@ -21,6 +21,13 @@ class Policy:
     drafts_ahead: bool  # these two as its adapter declares
     prefill_first: bool
     request_seconds: float = 0  # what its HTTP front adds to each request
+    # By draft, its measured time over the cost model's. The engine shows no steps to fit again.
+    corrections: dict[str, float] = field(default_factory=dict)
+
+    def correction(self, config: EngineConfig, batch: int) -> float:
+        """A draft's own correction holds only while it is switched on."""
+        plain = self.corrections.get("none", 1)
+        return self.corrections.get(config.draft, plain) if config.k_at(batch) else plain
 
     def capacity(self, config: EngineConfig) -> Capacity:
         if config.draft not in self.kv_tokens:

@@ -72,9 +72,12 @@ class _Device:
                 script.position = start + 1 + (run if run < work.k else work.k)
                 picked.append(script.tokens[start : script.position])
         load = describe(step)
-        if self._policy:
-            load = in_lock_step(load, self._config, self._policy.drafts_ahead)
-        draft, score, verify, host = self._timer(load)
+        if policy := self._policy:
+            load = in_lock_step(load, self._config, policy.drafts_ahead)
+            factor = policy.correction(self._config, load.entries)
+            draft, score, verify, host = (factor * seconds for seconds in self._timer(load))
+        else:
+            draft, score, verify, host = self._timer(load)
         self._now += host
         done = self._free_at = max(self._free_at, self._now) + draft + score + verify
 

@@ -1,13 +1,14 @@
 """A result in plain words."""
 
+import math
 from datetime import date
 
 from runtime.config import KNOBS, LEVERS, EngineConfig
-from tuner.result import Finalist, Interval, KnobEffect, Result, Stop
+from tuner.k_schedule import LOSES
+from tuner.result import CLOSE, Finalist, Interval, KnobEffect, Result, Stop
 from tuner.scoring import UNITS
 from tuner.space import label
 
-_LOSES = 0.98
 _STOPS: dict[Stop | None, str] = {
     "settled": "no config could run",
     "budget": "the `budget` ran out",
@@ -83,6 +84,8 @@ def headline(result: Result) -> str:
     if winner.unproven:
         limits = ", ".join(winner.unproven)
         return f"Unconfirmed: {best} leads, but whether it meets {limits} is not known yet.{so_far}"
+    if (result.speedup.high or math.inf) < 1 + CLOSE:
+        so_far += " Another finalist may still do better."
     return f"Unconfirmed: whether speculation pays is not known yet.{so_far}"
 
 
@@ -134,7 +137,7 @@ def load_lines(result: Result, config: EngineConfig, speedups: dict[int, float])
     losses = [
         (start, batch, speedup)
         for start, (batch, speedup) in zip(starts, speedups.items(), strict=False)
-        if speedup < _LOSES
+        if speedup < LOSES
     ]
     if not losses:
         reach = f" up to {max(speedups)}" if config.k_at(max(speedups)) else ""

@@ -4,14 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tuner import insights
-from tuner.k_schedule import speedups_by_batch
+from tuner.k_schedule import speedups_by_batch, with_safe_schedule
 from tuner.measure.finalists import judged_finalists
 from tuner.measure.loop import ConfirmLoop
-from tuner.measure.rounds import Candidate
+from tuner.measure.rounds import Candidate, rounds_of
 from tuner.measure.traffic import Traffic
 from tuner.replay.predictor import Predictor
 from tuner.report.summary import counted
 from tuner.result import Result, Stop
+from tuner.scoring import most_in_flight
 from tuner.search import Search
 from tuner.study.candidates import make_candidate, new_leaders, not_among
 from tuner.study.notes import prediction_notes, steadiness_notes
@@ -58,6 +59,16 @@ class Confirmation:
         """Fill in `result` from all that is measured."""
         measurements, standing = self._measurements, self.loop.final()
         best = standing.candidates[standing.best]
+        # Its schedule dates from before the correction, and may change where it was never in use.
+        runs = [
+            run
+            for each in rounds_of(standing.rounds, standing.best)
+            for run in each.runs[standing.best]
+        ]
+        largest = max(map(most_in_flight, runs), default=0)
+        best.config = with_safe_schedule(
+            self.search.predictor, best.config, self.sweep_seconds, largest
+        )
         result.verdict, result.best, result.flags = (
             standing.verdict,
             best.config.as_dict(),
