@@ -78,8 +78,13 @@ def checking_contents(url: URL) -> Iterator[None]:
     """Within this, trials that cannot be made sense of mean that the database is damaged."""
     try:
         yield
-    except (ValueError, LookupError, TypeError, AttributeError, AssertionError, RuntimeError):
+    except (ValueError, LookupError, TypeError, AttributeError, AssertionError):
         raise _damaged(url) from None
+    except RuntimeError as error:  # Optuna does not know the version of its tables.
+        reason = " ".join(str(error).split())
+        raise UserError(
+            f"Cannot use {public(url)}: {reason} If it is damaged, delete it."
+        ) from None
 
 
 def _is_passing(cause: object) -> bool:

@@ -39,9 +39,10 @@ _TRIAL = TypeAdapter(Trial)
 def read_trials(folder: StudyFolder, study: str, after: int = -1) -> list[Trial]:
     if not (url := stored_url(folder, study)):
         return []
-    with explaining(url, "read"), create_engine(url, poolclass=NullPool).connect() as connection:
-        rows = connection.execute(_QUERY, {"study": study, "key": ATTRIBUTE, "after": after}).all()
-    with checking_contents(url):
+    asked = {"study": study, "key": ATTRIBUTE, "after": after}
+    with checking_contents(url), explaining(url, "read"):
+        with create_engine(url, poolclass=NullPool).connect() as connection:
+            rows = connection.execute(_QUERY, asked).all()
         return [parse_trial(number, json.loads(value)) for number, value in rows]
 
 

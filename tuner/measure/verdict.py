@@ -13,6 +13,7 @@ from tuner.result import CLOSE, Interval, Outcome, Verdict
 from tuner.scoring import Score, score
 
 _EQUALS = 0.03  # Of two candidates this close, as a logarithm, the simpler is taken.
+_FAR_MORE = 100  # A leader whose SLO so many times the rounds would not prove keeps its rivals.
 _UNLIKELY = 0.3  # Dropping a rival costs a few percent at worst, so it needs little evidence.
 
 
@@ -80,7 +81,7 @@ class Standing:
             index
             for side, leader in zip(self._sides, (self.baseline, self.contender), strict=True)
             for index in side
-            if leader not in (None, index) and self._may_overtake(index, leader)
+            if leader is not None and leader != index and self._may_overtake(index, leader)
         ]
         return [*self._pending, *current, *rivals, *self._may_gain(self.alpha)]
 
@@ -130,11 +131,11 @@ class Standing:
             return max(simpler, other)
         return other if speedup.centre > min(_EQUALS, speedup.reach(FINAL_ALPHA)) else simpler
 
-    def _may_overtake(self, rival: int, leader: int | None) -> bool:
+    def _may_overtake(self, rival: int, leader: int) -> bool:
         speedup = self.comparison.speedup(rival, leader)
         if not speedup or self.slo(rival) == "missed":
             return False
-        if speedup.rounds < MIN_ROUNDS or (leader is not None and self.slo(leader) != "met"):
+        if speedup.rounds < MIN_ROUNDS or self.slo(leader, _FAR_MORE) != "met":
             return True
         equal = abs(speedup.centre) < _EQUALS
         return not equal and speedup.centre + speedup.reach(_UNLIKELY) > _EQUALS
