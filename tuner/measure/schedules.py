@@ -15,7 +15,7 @@ from tuner.workload.traffic import Window
 T = TypeVar("T")
 Serve = Callable[[Window], Run]
 
-_ROUNDS_BEFORE_CORRECTION = 2
+ROUNDS_BEFORE_CORRECTION = 2
 _PLANNED_BLOCKS = 3
 _SMALLEST_BLOCK = 2
 _OVERRUN = 1.5  # A block is cut short once its first launch is this far behind its plan.
@@ -63,7 +63,7 @@ class Interleaved:
 
     def plan(self, done: int, room: Room) -> list[int]:
         """Return the sizes of one worker's batches before the next look."""
-        look = _ROUNDS_BEFORE_CORRECTION if done < _ROUNDS_BEFORE_CORRECTION else next_look(done)
+        look = ROUNDS_BEFORE_CORRECTION if done < ROUNDS_BEFORE_CORRECTION else next_look(done)
         fitting = room.seconds / self.seconds(1, room.round_seconds)
         return [1] * int(min(look - done, room.rounds, fitting))
 

@@ -8,6 +8,7 @@ from tuner.k_schedule import speedups_by_batch, with_safe_schedule
 from tuner.measure.finalists import judged_finalists
 from tuner.measure.loop import ConfirmLoop
 from tuner.measure.rounds import Candidate, rounds_of
+from tuner.measure.schedules import ROUNDS_BEFORE_CORRECTION
 from tuner.measure.traffic import Traffic
 from tuner.replay.predictor import Predictor
 from tuner.report.summary import counted
@@ -16,8 +17,6 @@ from tuner.scoring import most_in_flight
 from tuner.search import Search
 from tuner.study.candidates import make_candidate, new_leaders, not_among
 from tuner.study.notes import prediction_notes, steadiness_notes
-
-_ROUNDS_BEFORE_CORRECTION = 2
 
 
 @dataclass
@@ -119,7 +118,7 @@ class Confirmation:
     def _after_batch(self) -> None:
         """Once, correct the cost model and take a second look at the ranking."""
         measurements, search = self._measurements, self.search
-        if not measurements.ranked_again and len(measurements.rounds) >= _ROUNDS_BEFORE_CORRECTION:
+        if not measurements.ranked_again and len(measurements.rounds) >= ROUNDS_BEFORE_CORRECTION:
             self._correct()
             known = measurements.candidates + measurements.waiting
             if new_leaders(search, known, self.sweep_seconds):
