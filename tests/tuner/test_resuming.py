@@ -5,7 +5,6 @@ import os
 import shutil
 import sqlite3
 import sys
-import time
 from contextlib import closing
 from pathlib import Path
 
@@ -21,6 +20,7 @@ from tuner.commands.monitoring import write_monitoring
 from tuner.commands.run import RunOptions, run_study
 from tuner.measure.loop import ConfirmLoop
 from tuner.report.html import write_report
+from tuner.runs import Served
 from tuner.store import StudyFolder, yaml_text
 from tuner.trials import read_trials
 
@@ -28,7 +28,7 @@ FORMAT_1 = Path(__file__).with_name("format-1")  # Both were made by commit 2e90
 
 
 class Folder:
-    """Studies on toy models whose steps are slowed, so that a good draft clearly pays."""
+    """Studies on toy models in which every step counts as 1 ms, so that a draft clearly pays."""
 
     def __init__(self, toys, path):
         self.toys, self.path, self.store = toys, path / "out", StudyFolder(path / "out")
@@ -53,19 +53,16 @@ class Folder:
 
 @pytest.fixture
 def folder(toys, tmp_path, monkeypatch):
-    made, drive = Folder(toys, tmp_path), Bed._drive
+    made, measure = Folder(toys, tmp_path), Bed.measure
 
-    def slowly(testbed, window):
-        def wait(*_):
-            time.sleep(0.005)
+    def by_steps(testbed, config, window):
+        run = measure(testbed, config, window)
+        scale = 0.001 * run.counters.steps / run.seconds
+        run.served = [Served(*(at * scale for at in each[:3]), each.tokens) for each in run.served]
+        run.seconds *= scale
+        return run
 
-        testbed.engine.scheduler.on_step.append(wait)
-        try:
-            return drive(testbed, window)
-        finally:
-            testbed.engine.scheduler.on_step.remove(wait)
-
-    monkeypatch.setattr(Bed, "_drive", slowly)
+    monkeypatch.setattr(Bed, "measure", by_steps)
     monkeypatch.setattr(BuiltinRun, "_probe", lambda _: made.probe)
     return made
 
