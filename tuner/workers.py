@@ -20,15 +20,10 @@ class Workers(Generic[Testbed]):
     def __len__(self) -> int:
         return 1
 
-    def map(
-        self,
-        work: Callable[[Testbed, Item], None],
-        items: Iterable[Item],
-        prefer: str | None = None,
-    ) -> None:
+    def map(self, work: Callable[[Testbed, Item], None], items: Iterable[Item]) -> None:
         """A worker takes the next item when it is free. If it is lost, another starts that item
         again, so `work` stores nothing until it has finished with its testbed. Calls overlap only
-        while they wait for their testbeds. The worker named `prefer` does all, if it can.
+        while they wait for their testbeds.
         """
         for item in items:
             work(self._testbed, item)

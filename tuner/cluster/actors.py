@@ -120,9 +120,7 @@ class RayWorkers(Workers[Any]):
                     ray.kill(remote.actor)
         self._remotes = sorted(groups[kept], key=lambda remote: remote.name)
 
-    def map(
-        self, work: Callable[[Any, Item], None], items: Iterable[Item], prefer: str | None = None
-    ) -> None:
+    def map(self, work: Callable[[Any, Item], None], items: Iterable[Item]) -> None:
         fresh, again = iter(items), list[Item]()
 
         def serve(remote: _Remote) -> None:
@@ -136,8 +134,7 @@ class RayWorkers(Workers[Any]):
                     return
 
         while self._remotes:
-            preferred = [remote for remote in self._remotes if remote.name == prefer]
-            self._together(serve, preferred or self._remotes[:])
+            self._together(serve, self._remotes[:])
             if not again:
                 return
         raise UserError("Every worker was lost. The same command goes on from what was measured.")

@@ -84,7 +84,7 @@ class ConfirmLoop:
         seconds = self._round_seconds(self._active(self._interim()))
         seconds |= {-1 - newcomer: seconds[min(seconds)] for newcomer in range(newcomers)}
         in_time = self._schedule.seconds(MIN_ROUNDS, seconds) <= self._seconds_left()
-        return in_time and self.has_launches(newcomers)
+        return in_time and self._schedule.has_launches(len(seconds))
 
     def has_launches(self, newcomers: int) -> bool:
         return self._schedule.has_launches(len(self._active(self._interim())) + newcomers)

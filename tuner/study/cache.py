@@ -42,12 +42,12 @@ class StageCache(Generic[Testbed]):
         values = {}
 
         def work(testbed: Testbed, index: int) -> None:
-            values[index] = self.get(testbed, stages[index])
+            values[index] = self._get(testbed, stages[index])
 
         self._workers.map(work, range(len(stages)))
         return [values[index] for index in range(len(stages))]
 
-    def get(self, testbed: Testbed, stage: Stage) -> Any:
+    def _get(self, testbed: Testbed, stage: Stage) -> Any:
         name = _file(stage.phase, stage.key)
         if (value := self._folder.read(name, stage.kind)) is not None:
             written = (self._folder.path / name).stat().st_mtime
