@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pandas as pd
 
-from tuner import progress
-from tuner.database import pointer_file
-from tuner.replay.predictor import Predictor
-from tuner.report.findings import Findings
 from tuner.report.trial_table import trial_table
-from tuner.store import StudyFolder
+from tuner.report.view import StudyView
+from tuner.search.predictor import Predictor, predictor_file
+from tuner.storage.database import pointer_file
+from tuner.storage.folder import StudyFolder
+from tuner.storage.status import STATUS_FILE
 from tuner.watch import history
 
 
@@ -41,7 +41,7 @@ class _GrowingTrials:
             folder = self._folder
             # A database server has no file to look at, but a study reports as it adds trials.
             served = (folder.path / pointer_file(self._name)).exists()
-            now = stamp(folder.path / progress.FILE if served else folder.database)
+            now = stamp(folder.path / STATUS_FILE if served else folder.database)
             if now != self._stamp:
                 replaced = not served and now[1] < self._stamp[1]
                 known = pd.DataFrame() if replaced else self._frame
@@ -62,14 +62,14 @@ def _predictor(path: Path, file: str, version: tuple[int, int]) -> Predictor | N
 
 
 @dataclass
-class CachedFindings(Findings):
+class CachedView(StudyView):
     """Files are stamped before anything is drawn, so that no later change is missed."""
 
     def __post_init__(self) -> None:
         status, folder = self.status, self.folder.path
         self.measuring = bool(status and status.phase == "confirm" and status.running)
         # Charts wait for measuring to end, as drawing them would slow it.
-        self._fitted = None if self.measuring else stamp(folder / self.predictor_file)
+        self._fitted = None if self.measuring else stamp(folder / predictor_file(self.name))
         self.watch_version = bool(self.result), stamp(folder / history.FILE)
 
     @property
@@ -82,9 +82,9 @@ class CachedFindings(Findings):
 
     @cached_property
     def predictor(self) -> Predictor | None:
-        path, file = self.folder.path, self.predictor_file
+        path, file = self.folder.path, predictor_file(self.name)
         return _predictor(path, file, stamp(path / file))
 
 
-def load() -> CachedFindings:
-    return CachedFindings.of(study_path())
+def load() -> CachedView:
+    return CachedView.of(study_path())

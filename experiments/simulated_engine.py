@@ -11,17 +11,17 @@ import numpy as np
 
 from runtime.config import EngineConfig
 from runtime.params import SamplingParams
+from tuner.config.study import Study
 from tuner.measure.loop import ConfirmLoop
-from tuner.measure.rounds import Candidate, Measurements, Round
+from tuner.measure.rounds import Finalist, Measurements, Round
 from tuner.measure.schedules import Bracketed, Interleaved, Serve, T
+from tuner.measure.scoring import cannot_run
 from tuner.measure.traffic import Traffic
+from tuner.measure.workers import WorkerPool
 from tuner.replay.record import Answer, Record
-from tuner.runs import Run, Served
-from tuner.scoring import cannot_run
-from tuner.spec import Study
-from tuner.workers import Workers
 from tuner.workload.corpus import Corpus, Prompt
-from tuner.workload.traffic import Window
+from tuner.workload.runs import Run, Served
+from tuner.workload.windows import Window
 
 TTFT_LIMIT = 0.5
 _TOKEN_SECONDS = 0.08
@@ -83,10 +83,8 @@ class SimulatedEngine:
         configs = [
             self.study.base_config.replace(draft="d" if k else "none", k=k) for k in range(3)
         ]
-        candidates = [
-            Candidate({}, each, (each.max_k,), cannot_run(self.study)) for each in configs
-        ]
-        self.measurements = Measurements(sizes=[scenario.requests], candidates=candidates)
+        finalists = [Finalist({}, each, (each.max_k,), cannot_run(self.study)) for each in configs]
+        self.measurements = Measurements(sizes=[scenario.requests], finalists=finalists)
 
     def loop(self) -> ConfirmLoop:
         """Return the product's own loop, as one more `tuner run` would make it."""
@@ -96,10 +94,10 @@ class SimulatedEngine:
         self.traffic = traffic = Traffic(self.study, self.corpus, self.measurements, replay, self)
         launched = self.scenario.launch_noise is not None
         schedule = Bracketed(self, traffic) if launched else Interleaved(self, traffic)
-        workers = Workers(SimpleNamespace(name="simulated"))
+        workers = WorkerPool(SimpleNamespace(name="simulated"))
         return ConfirmLoop(traffic, schedule, workers, lambda: self._end - self.now, lambda: None)
 
-    def run(self, testbed: Any, index: int, work: Callable[[Serve], T]) -> T:
+    def run(self, worker: Any, index: int, work: Callable[[Serve], T]) -> T:
         factor = 1.0
         if self.scenario.launch_noise is not None:
             factor = self.rng.lognormal(0, self.scenario.launch_noise)
@@ -121,7 +119,7 @@ class SimulatedEngine:
         self.now += seconds.sum()
         return _in_turn(seconds, waits, tokens)
 
-    def finish(self, testbed: Any, rounds: list[Round]) -> None:
+    def finish(self, worker: Any, rounds: list[Round]) -> None:
         """No answer ever differs here."""
 
     def records_each_prompt(self, draft: str) -> bool:

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Self
 
-from runtime.completion import Completion, Reader
-from runtime.config import EngineConfig, is_model
-from runtime.engine import Engine, Prompt
+from runtime.completion import Completion, OutputReader
+from runtime.config import EngineConfig
+from runtime.engine import Engine, PromptInput
 from runtime.errors import OverloadError, RankError, UserError
 from runtime.params import SamplingParams
 from runtime.request import Request
@@ -50,7 +50,9 @@ class AsyncEngine:
         """Given a config, it loads on its own thread, so that one thread alone runs kernels."""
         self._max_waiting, self._max_unread_tokens = max_waiting, max_unread_tokens
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._open: dict[Request, tuple[Reader, int, _Channel]] = {}  # the engine thread's own
+        self._open: dict[
+            Request, tuple[OutputReader, int, _Channel]
+        ] = {}  # the engine thread's own
         self._outstanding = 0  # the callers' own
         self._finished: list[Request] = []
         loaded: Future[Engine] = Future()
@@ -73,12 +75,14 @@ class AsyncEngine:
         self._commands.put(None)
         await asyncio.to_thread(self._thread.join)
 
-    async def generate(self, prompt: Prompt, params: SamplingParams) -> Completion:
+    async def generate(self, prompt: PromptInput, params: SamplingParams) -> Completion:
         reader = await asyncio.to_thread(self.engine.prepare, prompt, params)
         (completion,) = [part async for _, part in self.run([reader], stream=False)]
         return completion
 
-    async def stream(self, prompt: Prompt, params: SamplingParams) -> AsyncGenerator[Completion]:
+    async def stream(
+        self, prompt: PromptInput, params: SamplingParams
+    ) -> AsyncGenerator[Completion]:
         """Each step's part of the answer. Closing the generator aborts the request."""
         reader = await asyncio.to_thread(self.engine.prepare, prompt, params)
         async with aclosing(self.run([reader], stream=True)) as parts:
@@ -95,7 +99,7 @@ class AsyncEngine:
             )
 
     async def run(
-        self, readers: Sequence[Reader], stream: bool
+        self, readers: Sequence[OutputReader], stream: bool
     ) -> AsyncGenerator[tuple[int, Completion]]:
         """Run prepared requests, and yield each part with the index of its request."""
         self.require_room(len(readers))
@@ -119,7 +123,7 @@ class AsyncEngine:
 
     async def reconfigure(self, config: EngineConfig) -> None:
         """As `Engine.reconfigure`. A new draft downloads while requests go on being served."""
-        if is_model(config.draft):
+        if config.proposer.needs_kv:
             await asyncio.to_thread(self.engine.library.fetch, config.draft)
         done: Future[None] = Future()
 
@@ -163,7 +167,7 @@ class AsyncEngine:
                 _log.exception("A step failed, and its requests with it.")
             self._deliver(streaming=scheduler.running)
 
-    def _add(self, readers: Sequence[Reader], channel: _Channel) -> None:
+    def _add(self, readers: Sequence[OutputReader], channel: _Channel) -> None:
         try:
             for index, reader in enumerate(readers):
                 self.engine.scheduler.add(reader.request)

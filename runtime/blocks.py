@@ -2,10 +2,10 @@
 
 from collections import OrderedDict
 
-from runtime.config import BLOCK_TOKENS
+from runtime.limits import BLOCK_TOKENS
 
 
-class Lease:
+class BlockTable:
     """One request's hold on one pool."""
 
     __slots__ = ("blocks", "computed", "published", "room")
@@ -30,18 +30,18 @@ class BlockPool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._users: dict[int, int] = {}
         self._block_of: dict[bytes, int] = {}
-        self._digest_of: dict[int, bytes] = {}
+        self._hash_of: dict[int, bytes] = {}
 
     @property
     def used(self) -> int:
         return len(self._users)
 
-    def open(self, lease: Lease, digests: list[bytes], tokens: int) -> bool:
-        """Give an empty lease room for `tokens`, starting with the cached run of `digests`."""
+    def open(self, block_table: BlockTable, block_hashes: list[bytes], tokens: int) -> bool:
+        """Give an empty lease room for `tokens`, starting with the cached run of `block_hashes`."""
         users = self._users
         hits = []
-        for digest in digests:
-            block = self._block_of.get(digest)
+        for block_hash in block_hashes:
+            block = self._block_of.get(block_hash)
             if block is None:
                 break
             hits.append(block)
@@ -51,13 +51,13 @@ class BlockPool:
         for block in hits:
             users[block] = users.get(block, 0) + 1
             self._idle.pop(block, None)
-        lease.blocks, lease.published = hits, len(hits)
-        lease.computed = lease.room = len(hits) * BLOCK_TOKENS
-        return self.grow(lease, tokens)
+        block_table.blocks, block_table.published = hits, len(hits)
+        block_table.computed = block_table.room = len(hits) * BLOCK_TOKENS
+        return self.grow(block_table, tokens)
 
-    def grow(self, lease: Lease, tokens: int) -> bool:
+    def grow(self, block_table: BlockTable, tokens: int) -> bool:
         """Make room for `tokens` in all. Changes nothing if the pool cannot."""
-        needed = -(-(tokens - lease.room) // BLOCK_TOKENS)
+        needed = -(-(tokens - block_table.room) // BLOCK_TOKENS)
         if needed > self.size - len(self._users):
             return False
         for _ in range(needed):
@@ -68,47 +68,47 @@ class BlockPool:
                 self._untouched += 1
             else:
                 block, _ = self._idle.popitem(last=False)
-                del self._block_of[self._digest_of.pop(block)]
+                del self._block_of[self._hash_of.pop(block)]
             self._users[block] = 1
-            lease.blocks.append(block)
-        lease.room = len(lease.blocks) * BLOCK_TOKENS
+            block_table.blocks.append(block)
+        block_table.room = len(block_table.blocks) * BLOCK_TOKENS
         return True
 
-    def publish(self, lease: Lease, digests: list[bytes]) -> None:
+    def publish(self, block_table: BlockTable, block_hashes: list[bytes]) -> None:
         """Cache the lease's leading blocks, which must be full of committed tokens."""
-        count = min(len(digests), len(lease.blocks))
-        for index in range(lease.published, count):
-            if digests[index] not in self._block_of:
-                self._block_of[digests[index]] = lease.blocks[index]
-                self._digest_of[lease.blocks[index]] = digests[index]
-        lease.published = max(lease.published, count)
+        count = min(len(block_hashes), len(block_table.blocks))
+        for index in range(block_table.published, count):
+            if block_hashes[index] not in self._block_of:
+                self._block_of[block_hashes[index]] = block_table.blocks[index]
+                self._hash_of[block_table.blocks[index]] = block_hashes[index]
+        block_table.published = max(block_table.published, count)
 
-    def release(self, lease: Lease) -> None:
+    def release(self, block_table: BlockTable) -> None:
         # Last block first, so that a prefix outlives what follows it.
-        for block in reversed(lease.blocks):
+        for block in reversed(block_table.blocks):
             if self._users[block] > 1:
                 self._users[block] -= 1
                 continue
             del self._users[block]
-            if block in self._digest_of:
+            if block in self._hash_of:
                 self._idle[block] = None
             else:
                 self._empty.append(block)
-        lease.blocks = []
-        lease.room = lease.computed = lease.published = 0
+        block_table.blocks = []
+        block_table.room = block_table.computed = block_table.published = 0
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         """Empty the prefix cache."""
         self._empty += self._idle
         self._idle.clear()
         self._block_of.clear()
-        self._digest_of.clear()
+        self._hash_of.clear()
 
-    def check(self, leases: list[Lease]) -> None:
-        """Assert that `leases` account for every block in use, and that none is lost or doubled."""
+    def check(self, block_tables: list[BlockTable]) -> None:
+        """Assert that `block_tables` account for every block in use, and that none is lost or doubled."""
         held: dict[int, int] = {}
-        for lease in leases:
-            for block in lease.blocks:
+        for block_table in block_tables:
+            for block in block_table.blocks:
                 held[block] = held.get(block, 0) + 1
         assert held == self._users
         assert sorted([*held, *self._idle, *self._empty]) == list(range(self._untouched))

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from runtime.config import BLOCK_TOKENS, EngineConfig
+from runtime.config import EngineConfig
 from runtime.errors import BudgetError
+from runtime.limits import BLOCK_TOKENS
 from runtime.units import round_size
 
 # Each logit row exists as the head wrote it and as the request's parameters changed it. The ratio
@@ -32,7 +33,7 @@ class Capacity:
     draft_context: int
 
 
-def divide(config: EngineConfig, target: Footprint, draft: Footprint | None) -> Capacity:
+def divide_memory(config: EngineConfig, target: Footprint, draft: Footprint | None) -> Capacity:
     assert config.memory is not None
     rows = max(config.verify_chunk, config.max_k + 1)
     workspace = rows * target.vocabulary * 4 * _LOGIT_COPIES[config.verification]

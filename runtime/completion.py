@@ -25,7 +25,7 @@ class Completion:
 
 
 @dataclass
-class Reader:
+class OutputReader:
     """Takes a request's output as it grows."""
 
     request: Request

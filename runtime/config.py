@@ -7,19 +7,16 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from runtime.errors import UserError
+from runtime.limits import LONGEST_AUTO_K, MAX_BATCH, MAX_CHUNK, MAX_K
+from runtime.proposers.interface import Proposer
+from runtime.proposers.registry import DRAFT_KEYWORDS, NO_DRAFT, draft_name, proposer_for
 from runtime.settings import Lowered, Settings, read_yaml, user_path
 from runtime.units import Size
 
 FORMAT_VERSION = 1
-BLOCK_TOKENS = 16
-MAX_K = 32
-MAX_BATCH = 4096
-MAX_CHUNK = 65536
-KNOBS = ("draft", "k", "prefill_chunk", "verify_chunk", "draft_kv_share")
-LEVERS = ("verification", "tree_depth", "copy_from")
-LOOKUPS = ("ngram", "suffix")
-HEADS = ("eagle", "eagle3", "mtp")  # drafts that only an outside engine can run
-LONGEST_AUTO_K = 8
+MAIN_KNOBS = ("draft", "k", "prefill_chunk", "verify_chunk", "draft_kv_share")
+# A config file lists these only where they differ from their defaults.
+EXTRA_KNOBS = ("verification", "tree_depth", "copy_from")
 
 _DTYPE_SPELLINGS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
 _K_FORMS = (
@@ -68,7 +65,7 @@ def _parse_draft(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     keyword = value.strip().lower().replace("-", "")
-    return keyword if keyword in ("none", "mtp", *LOOKUPS) else value.strip()
+    return keyword if keyword in DRAFT_KEYWORDS else value.strip()
 
 
 def _check_version(value: Any) -> Any:
@@ -80,35 +77,23 @@ def _check_version(value: Any) -> Any:
 ModelName = Annotated[str, Field(min_length=1, max_length=4096)]
 DraftName = Annotated[ModelName, BeforeValidator(_parse_draft)]
 DraftLength = Annotated[int | dict[int, int] | Literal["auto"], BeforeValidator(_parse_k)]
-Share = Annotated[float | Literal["even"], BeforeValidator(_parse_share)]
+KvShare = Annotated[float | Literal["even"], BeforeValidator(_parse_share)]
 TreeDepth = Annotated[int, Field(ge=0, le=MAX_K)]
 MatchLength = Annotated[int, Field(ge=0, le=1024)]
 Ranks = Annotated[int, Field(ge=1, le=64)]
-Chunk = Annotated[int, Field(ge=1, le=MAX_CHUNK)]
+ChunkSize = Annotated[int, Field(ge=1, le=MAX_CHUNK)]
 Method = Annotated[Literal["coupled", "ratio", "block", "synthetic"], Lowered]
 FormatVersion = Annotated[Literal[1], BeforeValidator(_check_version)]
 
 
-def is_model(draft: str) -> bool:
-    return draft != "none" and draft not in LOOKUPS
-
-
-def split_draft(draft: str) -> tuple[str, str]:
-    """Its kind and its model. `eagle3:NAME` is a head, and `mtp` is one within the target."""
-    kind, _, model = draft.partition(":")
-    if kind.lower() in HEADS:
-        return kind.lower(), model.strip()
-    return ("model", draft) if is_model(draft) else (draft, "")
-
-
 def locate(name: str, folder: Path) -> str:
     """A model named in a file, found from that file's folder. Hub names stay as they are."""
-    kind, model = split_draft(name)
-    path = user_path(model, folder)
-    if is_model(name) and model and (path.is_dir() or path.suffix.lower() == ".gguf"):
+    proposer = proposer_for(name)
+    path = user_path(proposer.model, folder)
+    if proposer.model and (path.is_dir() or path.suffix.lower() == ".gguf"):
         # A file keeps its own name: in the hub's cache it links to one without the suffix.
         path = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
-        return f"{kind}:{path}" if kind in HEADS else str(path)
+        return draft_name(proposer.kind, str(path))
     return name
 
 
@@ -132,11 +117,11 @@ class Deployment(Settings):
 
 
 class EngineConfig(Deployment):
-    draft: DraftName = "none"
+    draft: DraftName = NO_DRAFT
     k: DraftLength = 4
-    prefill_chunk: Chunk = 512
-    verify_chunk: Chunk = 256
-    draft_kv_share: Share = "even"
+    prefill_chunk: ChunkSize = 512
+    verify_chunk: ChunkSize = 256
+    draft_kv_share: KvShare = "even"
     verification: Method = "coupled"
     tree_depth: TreeDepth = 0
     copy_from: MatchLength = 0
@@ -178,9 +163,20 @@ class EngineConfig(Deployment):
         return self
 
     @property
+    def proposer(self) -> Proposer:
+        return proposer_for(self.draft, self.copy_from, self.tree_depth)
+
+    @property
+    def speculates(self) -> bool:
+        return self.proposer.speculates
+
+    def without_draft(self) -> Self:
+        return self.replace(draft=NO_DRAFT)
+
+    @property
     def schedule(self) -> dict[int, int]:
         """The most draft tokens from each batch size upwards."""
-        if self.draft == "none":
+        if not self.speculates:
             return {1: 0}
         if isinstance(self.k, dict):
             return self.k
@@ -195,7 +191,7 @@ class EngineConfig(Deployment):
 
     def as_dict(self) -> dict[str, Any]:
         """The documented flat keys, and whichever others differ from their defaults."""
-        always = {"format_version", "target", "dtype", "memory", "tensor_parallel", *KNOBS}
+        always = {"format_version", "target", "dtype", "memory", "tensor_parallel", *MAIN_KNOBS}
         changed = set(self.model_dump(mode="json", exclude_defaults=True))
         data = self.model_dump(mode="json", include=always | changed, exclude_none=True)
         return data | {"k": self.k}

@@ -3,7 +3,7 @@
 from dataclasses import astuple, dataclass, field
 from typing import Any, Self
 
-from runtime.config import MAX_K
+from runtime.limits import MAX_K
 
 
 @dataclass(slots=True)

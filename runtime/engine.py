@@ -7,12 +7,12 @@ from typing import Any, cast
 
 import torch
 
-from runtime.budget import Capacity, divide
-from runtime.completion import Completion, Reader
-from runtime.config import Deployment, EngineConfig, is_model
+from runtime.budget import Capacity, divide_memory
+from runtime.completion import Completion, OutputReader
+from runtime.config import Deployment, EngineConfig
 from runtime.errors import BudgetError, RequestError, UserError
 from runtime.execution.memory import allocate, default_memory
-from runtime.execution.pacing import time_passes
+from runtime.execution.profiling import time_passes
 from runtime.execution.runner import Runner
 from runtime.execution.streams import CudaStream, Stream
 from runtime.metrics import Metrics
@@ -25,7 +25,7 @@ from runtime.request import Request
 from runtime.scheduler import Scheduler
 from runtime.text import TextStream
 
-Prompt = str | Sequence[int] | Messages
+PromptInput = str | Sequence[int] | Messages
 
 _NEEDS_RESTART = Deployment.model_fields.keys() - {"memory", "max_batch", "max_context"}
 _KEEPS_KV = ("draft", "max_batch")
@@ -60,7 +60,9 @@ class Engine:
         with _within_device():
             self._default_memory = config.memory or default_memory(config, target, draft)
             self.config = config.replace(memory=self._default_memory)
-            capacity = divide(self.config, target.footprint, draft.footprint if draft else None)
+            capacity = divide_memory(
+                self.config, target.footprint, draft.footprint if draft else None
+            )
             self.arena = allocate(capacity.kv_bytes, device)
             runner = Runner(self.config, capacity, target, draft, self.arena, self.stream)
         costs = self._pass_costs(self.config, draft)
@@ -69,7 +71,7 @@ class Engine:
         self.metrics = Metrics(self.scheduler, config.target)
 
     def generate(
-        self, prompts: Sequence[Prompt], params: SamplingParams | Sequence[SamplingParams]
+        self, prompts: Sequence[PromptInput], params: SamplingParams | Sequence[SamplingParams]
     ) -> list[Completion]:
         """Answer every prompt, in one continuous batch."""
         if isinstance(prompts, str):
@@ -85,14 +87,18 @@ class Engine:
             self.abort_all()
         return [reader.take() for reader in readers]
 
-    def prepare(self, prompt: Prompt, params: SamplingParams, salt: str | None = None) -> Reader:
+    def prepare(
+        self, prompt: PromptInput, params: SamplingParams, salt: str | None = None
+    ) -> OutputReader:
         """Check a request and make it ready for `scheduler.add`. Requests share cached
         prefixes only with those of the same `salt`."""
         reader = self.request(self.encode(prompt), params, salt)
         reader.request.fit(self.scheduler.capacity.context)
         return reader
 
-    def request(self, tokens: list[int], params: SamplingParams, salt: str | None = None) -> Reader:
+    def request(
+        self, tokens: list[int], params: SamplingParams, salt: str | None = None
+    ) -> OutputReader:
         """As `prepare`, but leaves it to `scheduler.add` to refuse one that is too long."""
         vocabulary = self.library.shape.vocabulary
         named = {
@@ -107,7 +113,7 @@ class Engine:
         stop_ids = frozenset(t for t in (*ends, *params.stop_token_ids) if 0 <= t < vocabulary)
         text = TextStream(self.tokenizer.decode, tokens, params, stop_ids)
         request = Request(tokens, params, stop_ids, watch=text, salt=(salt or "").encode())
-        return Reader(request, text)
+        return OutputReader(request, text)
 
     def encode(self, prompt: Any) -> list[int]:
         """Text is completed as it stands; messages go through the chat template."""
@@ -125,8 +131,8 @@ class Engine:
         except Exception:
             for request in list(self.scheduler.running):
                 self.scheduler.abort(request, "error")
-            self.scheduler.target_pool.forget()
-            self.scheduler.draft_pool.forget()
+            self.scheduler.target_pool.reset()
+            self.scheduler.draft_pool.reset()
             raise
 
     def abort_all(self) -> None:
@@ -144,7 +150,9 @@ class Engine:
                 raise UserError(f"`{key}` cannot change on a loaded engine; restart it.")
         config = config.replace(memory=config.memory or self._default_memory)
         draft = self._load_draft(config)
-        capacity = divide(config, self.library.target.footprint, draft.footprint if draft else None)
+        capacity = divide_memory(
+            config, self.library.target.footprint, draft.footprint if draft else None
+        )
         self.scheduler.drain()
         requests = (*self.scheduler.running, *self.scheduler.waiting)
         for request in requests:
@@ -165,7 +173,7 @@ class Engine:
         cast(Runner, self.scheduler.executor).learn(request)
 
     def _load_draft(self, config: EngineConfig) -> Transformer | None:
-        return self.library.draft(config.draft) if is_model(config.draft) else None
+        return self.library.draft(config.draft) if config.proposer.needs_kv else None
 
     def _pass_costs(self, config: EngineConfig, draft: Transformer | None) -> PassCosts | None:
         if config.k == "auto" and config.draft not in self._timed:
@@ -176,7 +184,7 @@ class Engine:
     def _apply(self, config: EngineConfig, capacity: Capacity, draft: Transformer | None) -> None:
         same = all(getattr(config, key) == getattr(self.config, key) for key in _KEEPS_KV)
         keep_kv = same and capacity == self.scheduler.capacity and len(self.arena) > 0
-        self.stream.forget()
+        self.stream.reset()
         with _within_device():
             self.scheduler.pass_costs = self._pass_costs(config, draft)
             if capacity.kv_bytes != len(self.arena):

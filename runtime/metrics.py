@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from runtime.request import Request
 from runtime.scheduler import Scheduler
-from runtime.step import PHASES, Outcome, Work
+from runtime.step import PHASES, ScheduledRequest, StepOutput
 
 PREFIX = "specdec_"
 # From 0.1 ms to 13 minutes, each bound at most 1.5 times the last.
@@ -46,8 +46,8 @@ class Metrics(Collector):
         names = ["model_name", *labels]
         return Histogram(PREFIX + name, text, names, buckets=BUCKETS, registry=self.registry)
 
-    def _observe_step(self, step: list[Work], outcome: Outcome) -> None:
-        for histogram, seconds in zip(self._phases, outcome.seconds, strict=True):
+    def _observe_step(self, step: list[ScheduledRequest], output: StepOutput) -> None:
+        for histogram, seconds in zip(self._phases, output.seconds, strict=True):
             histogram.observe(seconds)
 
     def _observe_request(self, request: Request) -> None:

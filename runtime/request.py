@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from runtime.blocks import Lease
-from runtime.config import BLOCK_TOKENS
+from runtime.blocks import BlockTable
 from runtime.errors import RequestError
+from runtime.limits import BLOCK_TOKENS
 from runtime.params import SamplingParams, TokenReport
 
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -36,9 +36,9 @@ class Request:
     # is accepted, and commit takes the rejected ones off again.
     length: int = field(init=False)
     max_length: int = 0
-    target: Lease = field(default_factory=Lease)
-    draft: Lease = field(default_factory=Lease)
-    seat: int = -1  # its row in the executor's tables while it runs
+    target: BlockTable = field(default_factory=BlockTable)
+    draft: BlockTable = field(default_factory=BlockTable)
+    slot: int = -1  # its row in the executor's tables while it runs
     epoch: int = 0  # rises when it leaves its seat, which voids steps in flight
 
     arrived_at: float = 0.0
@@ -53,7 +53,7 @@ class Request:
     recent_hits: float = 0  # its fading record with the draft model, for `k: auto`
     recent_tries: float = 0
 
-    _digests: list[bytes] = field(default_factory=list)
+    _block_hashes: list[bytes] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.tokens = list(self.prompt)
@@ -88,9 +88,9 @@ class Request:
             )
         return prompt + params.max_tokens if params.max_tokens else context
 
-    def digests(self, tokens: int) -> list[bytes]:
+    def block_hashes(self, tokens: int) -> list[bytes]:
         """A name for each full block within the first `tokens`, covering all that precedes it."""
-        known, count = self._digests, min(tokens, len(self.tokens)) // BLOCK_TOKENS
+        known, count = self._block_hashes, min(tokens, len(self.tokens)) // BLOCK_TOKENS
         for index in range(len(known), count):
             start = index * BLOCK_TOKENS
             before = known[-1] if known else hashlib.sha256(self.salt).digest()

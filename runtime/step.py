@@ -8,14 +8,14 @@ from runtime.params import TokenReport
 from runtime.request import Request
 
 PHASES = ("draft", "score", "verify")
-BROKEN = -1  # stands for a token whose logits were not numbers
+NAN_TOKEN = -1  # stands for a token whose logits were not numbers
 # After a step the draft lacks one token's KV, or two if all of its guesses were accepted. It always
 # reads two again, so that its work is known before the step's result is.
 DRAFT_REREAD = 2
 
 
 @dataclass(slots=True)
-class Work:
+class ScheduledRequest:
     """One request's part of a step.
 
     Ranges count back from the sequence's end, because only the device knows where that is while
@@ -25,18 +25,18 @@ class Work:
     request: Request
     epoch: int
     length: int  # at least the sequence's true length
-    behind: int  # tokens that the target has not read
+    uncomputed: int  # tokens that the target has not read
     rows: int  # how many of those it reads now; it picks a token if that is all of them
     k: int = 0
     depth: int = 0  # passes of the draft model: k for a chain, and perhaps fewer for a tree
-    draft_behind: int = 0
+    draft_uncomputed: int = 0
     draft_rows: int = 0
     lookup: Sequence[int] = ()  # the k draft tokens, if they were looked up
     match: int = 0  # and the length of the match that they follow
     branches: bool = False  # whether they form a tree
 
 
-class Outcome(NamedTuple):
+class StepOutput(NamedTuple):
     tokens: Sequence[Sequence[int]]  # for each Work: the accepted drafts and one token more
     seconds: tuple[float, float, float]  # in each of PHASES
     head_passes: int
@@ -44,7 +44,7 @@ class Outcome(NamedTuple):
 
 
 class Executor(Protocol):
-    def launch(self, step: list[Work]) -> Callable[[], Outcome]:
+    def launch(self, step: list[ScheduledRequest]) -> Callable[[], StepOutput]:
         """Start a step. The function returned waits for it, perhaps after the next has begun.
 
         Work that picks no token comes last in `step`.
@@ -60,24 +60,24 @@ class Clock(Protocol):
     def sleep(self, seconds: float, /) -> None: ...
 
 
-class Chunk(NamedTuple):
+class VerifyChunk(NamedTuple):
     first: int
     stop: int
     rows: int
 
 
-def pack_chunks(row_counts: Iterable[int], limit: int) -> list[Chunk]:
+def pack_chunks(row_counts: Iterable[int], limit: int) -> list[VerifyChunk]:
     """Pack consecutive requests whole into at most `limit` rows. An oversized one goes alone."""
     chunks = []
     first = stop = rows = 0
     for count in row_counts:
         if rows and rows + count > limit:
-            chunks.append(Chunk(first, stop, rows))
+            chunks.append(VerifyChunk(first, stop, rows))
             first, rows = stop, 0
         rows += count
         stop += 1
     if rows:
-        chunks.append(Chunk(first, stop, rows))
+        chunks.append(VerifyChunk(first, stop, rows))
     return chunks
 
 
@@ -87,7 +87,7 @@ def bucket(count: int) -> int:
     return -(-count // stride) * stride
 
 
-def verify_chunks(ks: Sequence[int], limit: int, padded_to: int = 0) -> list[Chunk]:
+def verify_chunks(ks: Sequence[int], limit: int, padded_to: int = 0) -> list[VerifyChunk]:
     """The head's passes for requests that draft `ks`. Padded, only the largest k counts."""
     if padded_to and ks:
         return pack_chunks([max(ks) + 1] * padded_to, limit)

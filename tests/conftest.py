@@ -52,7 +52,7 @@ def engine_with(_shared_engine, base):
     def configured(**changes):
         _shared_engine.abort_all()
         _shared_engine.reconfigure(base.replace(**changes))
-        _shared_engine.scheduler.forget()
+        _shared_engine.scheduler.reset()
         return _shared_engine
 
     yield configured

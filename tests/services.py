@@ -15,9 +15,9 @@ import pytest
 from experiments.benchmarks.servers import wait_until_up
 from runtime.ports import free_port
 from tests.helpers import eventually
-from tuner.cluster.session import keep_to_itself
-from tuner.processes import child_process
-from tuner.store import yaml_text
+from tuner.backends.processes import child_process
+from tuner.backends.ray.cluster import isolated_environment
+from tuner.storage.files import yaml_text
 
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 
@@ -72,7 +72,7 @@ signal.pause()
 def ray_cluster():
     """Two nodes of one core. Yields the address, the environment to join with, and the raylets."""
     with TemporaryDirectory() as home:
-        env = keep_to_itself(Path(home)) | {"RAY_TMPDIR": home}
+        env = isolated_environment(Path(home)) | {"RAY_TMPDIR": home}
         options = {"env": os.environ | env, "cwd": home, "stdout": subprocess.PIPE, "text": True}
         with child_process([sys.executable, "-c", _TWO_NODES], **options) as process:
             address, *raylets = process.stdout.readline().split()

@@ -10,8 +10,8 @@ from typer.main import get_command
 from runtime import EngineConfig
 from tests.conftest import ROOT
 from tuner.cli import app
-from tuner.placement import Cluster, EngineChoice
-from tuner.spec import Search, Study, Workload
+from tuner.config.engine import ClusterSettings, EngineSettings
+from tuner.config.study import SearchSettings, Study, Workload
 
 
 def example(page, language):
@@ -68,9 +68,9 @@ def test_the_shipped_files_load(path):
 @pytest.mark.parametrize(
     ("pages", "kinds"),
     [
-        (["study.md", "serving.md"], [Study, Search, Workload, EngineConfig]),
-        (["engines.md"], [EngineChoice]),
-        (["scaling.md"], [Cluster]),
+        (["study.md", "serving.md"], [Study, SearchSettings, Workload, EngineConfig]),
+        (["engines.md"], [EngineSettings]),
+        (["scaling.md"], [ClusterSettings]),
     ],
 )
 def test_every_setting_is_documented(pages, kinds):

@@ -57,7 +57,7 @@ def run(
     ] = None,
 ) -> None:
     """Tune speculative decoding. The same command resumes."""
-    from tuner.commands.run import RunOptions, run_study
+    from tuner.commands.options import RunOptions
 
     folder = out or (DEFAULT_FOLDER.with_name(study.stem) if study else DEFAULT_FOLDER)
     options = RunOptions(engine, ray, port if dashboard else None, metrics_port)
@@ -65,6 +65,8 @@ def run(
         from tuner.commands.dry_run import dry_run as check
 
         return check(study, options)
+    from tuner.commands.run import run_study
+
     raise typer.Exit(run_study(study, folder, options))
 
 
@@ -108,16 +110,19 @@ def watch(
     study: Annotated[Path | None, Option(metavar="DIR", help="Compare with this study.")] = None,
     once: Annotated[bool, Option("--once", help="Report totals since the engine started.")] = False,
     prometheus: Annotated[bool, Option("--prometheus", help="URL is a Prometheus server.")] = False,
-    interval: Annotated[float, Option(min=0.1, help="Seconds between looks.")] = 10,
-    window: Annotated[float, Option(min=1, max=3600, help="Seconds that a look covers.")] = 300,
+    interval: Annotated[float, Option(min=0.1, help="Seconds between scrapes.")] = 10,
+    window: Annotated[
+        float, Option(min=1, max=3600, help="Seconds that each report covers.")
+    ] = 300,
     api_key: Annotated[str | None, Option(envvar="TUNER_WATCH_KEY")] = None,
     as_json: AsJson = False,
 ) -> None:
     """See whether speculation is still paying off in production."""
-    from tuner.commands.watch import watch as look
-    from tuner.watch.scrape import Source
+    from tuner.commands.watch import watch_engines
+    from tuner.engines.metrics import MetricsSource
 
-    look([Source(url, prometheus, api_key) for url in urls], study, once, as_json, interval, window)
+    sources = [MetricsSource(url, prometheus, api_key) for url in urls]
+    watch_engines(sources, study, once, as_json, interval, window)
 
 
 @app.command()

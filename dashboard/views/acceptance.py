@@ -5,14 +5,14 @@ import streamlit as st
 from dashboard.data import load
 from dashboard.live import follow
 from dashboard.widgets import choice, conclusion, grid, heading
+from tuner.config.labels import short_name
 from tuner.report import sections
 from tuner.report.answers import coloured_answer
-from tuner.space import short_name
 
 
 def render() -> None:
-    findings = load()
-    section, predictor, lead = sections.acceptance(findings), findings.predictor, findings.lead
+    view = load()
+    section, predictor, lead = sections.acceptance(view), view.predictor, view.lead
     conclusion(section.conclusion)
     grid(section.figures)
     if predictor and lead:
@@ -29,4 +29,4 @@ def render() -> None:
         with second:
             draft = choice("Draft", "draft", predictor.study.drafts, lead.draft, short_name)
         st.html(coloured_answer(predictor, lead.replace(draft=draft), index))
-    follow(findings)
+    follow(view)

@@ -7,8 +7,8 @@ from tuner.report import sections
 
 
 def render() -> None:
-    findings = load()
-    section = sections.production(findings)
+    view = load()
+    section = sections.production(view)
     conclusion(section.conclusion)
     grid(section.figures)
-    follow(findings, "watch")
+    follow(view, "watch")

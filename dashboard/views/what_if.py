@@ -5,29 +5,30 @@ import streamlit as st
 from dashboard.data import load
 from dashboard.widgets import caption_html, choice, conclusion, entry, table
 from runtime.errors import UserError
+from runtime.proposers.registry import NO_DRAFT
+from tuner.config.labels import short_name
+from tuner.config.study import Workload
 from tuner.report.what_if import read_typed, what_if
-from tuner.space import short_name
-from tuner.spec import Workload
 
 _TYPED = ("k", "prefill_chunk", "verify_chunk", "draft_kv_share", "tree_depth", "copy_from")
 _AMOUNTS = {"concurrency": "requests at a time", "rate": "requests a second"}
 
 
 def render() -> None:
-    findings, top = load(), st.container()
-    predictor = findings.predictor
+    view, top = load(), st.container()
+    predictor = view.predictor
     if not predictor:
         conclusion("Questions can be answered once a study has recorded and profiled.")
         return
-    study, start = predictor.study, findings.lead or predictor.plainest
+    study, start = predictor.study, view.lead or predictor.baseline_config
     first, second, third = st.columns([1, 1, 2], gap="large")
     with first:
-        draft = choice("draft", "draft", ["none", *study.drafts], start.draft, short_name)
+        draft = choice("draft", "draft", [NO_DRAFT, *study.drafts], start.draft, short_name)
         traffic = _choose_load(study.workload)
         limits = ", ".join(f"{name}: {seconds:g}s" for name, seconds in study.slo.items())
         slo = entry("slo", "slo", limits, "ttft_p95: 2s, tpot_p95: 150ms")
     with second:
-        shown = _TYPED[:2] if study.engine.outside else _TYPED
+        shown = [knob for knob in _TYPED if knob in study.engine.traits.knobs]
         typed = {knob: entry(knob, knob, str(getattr(start, knob))) for knob in shown}
     try:
         knobs = {knob: read_typed(text, knob) for knob, text in typed.items()} | {"draft": draft}

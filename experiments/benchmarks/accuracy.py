@@ -21,19 +21,20 @@ import optuna
 
 from experiments.benchmarks.servers import our_command, serving
 from runtime import EngineConfig
-from tuner.builtin.testbed import Testbed
-from tuner.replay.predictor import Predictor
-from tuner.report.findings import Findings
-from tuner.report.summary import config_label
-from tuner.runs import Run
-from tuner.scoring import summarise
-from tuner.search import Search
-from tuner.shortlist import Shortlist
-from tuner.space import Space
-from tuner.spec import BUILT_IN_TARGET
-from tuner.store import StudyFolder, fingerprint, yaml_text
+from tuner.backends.builtin.worker import BuiltinWorker
+from tuner.config.study import BUILT_IN_TARGET
+from tuner.measure.scoring import summarise
+from tuner.report.view import StudyView
+from tuner.report.words import config_label
+from tuner.search.optimizer import Search
+from tuner.search.predictor import Predictor
+from tuner.search.shortlist import Shortlist
+from tuner.search.space import Space
+from tuner.storage.files import yaml_text
+from tuner.storage.folder import StudyFolder, fingerprint
 from tuner.workload.prompts import sample_prompts
-from tuner.workload.traffic import Window
+from tuner.workload.runs import Run
+from tuner.workload.windows import Window
 
 DRAFTS = ["ngram", *(BUILT_IN_TARGET.replace("1.7B", size) for size in ("135M", "360M"))]
 GRID: dict[str, list] = {"draft": DRAFTS, "k": [1, 2, 3, 5], "prefill_chunk": [32, 512]}
@@ -48,14 +49,14 @@ ROUNDS, RIVAL_TRIALS, REMEASURED, REPEATS = 3, 60, 2, 2
 class Bench:
     def __init__(self, out: Path) -> None:
         self.out, self.folder = out, StudyFolder(out)
-        self.testbed = cache(self._load)
+        self.worker = cache(self._load)
 
-    def _load(self) -> Testbed:
-        testbed = Testbed(EngineConfig(target=BUILT_IN_TARGET), DRAFTS, 512)
-        testbed.load()
-        return testbed
+    def _load(self) -> BuiltinWorker:
+        worker = BuiltinWorker(EngineConfig(target=BUILT_IN_TARGET), DRAFTS, 512)
+        worker.load()
+        return worker
 
-    def study(self, name: str, prompts: Path, load: dict[str, int]) -> Findings:
+    def study(self, name: str, prompts: Path, load: dict[str, int]) -> StudyView:
         """A whole `tuner run` from an empty folder, on the file's shortest prompts."""
         texts = sorted(
             (item.content for item in sample_prompts(prompts, 0).items), key=lambda t: (len(t), t)
@@ -64,7 +65,7 @@ class Bench:
         workload = {"prompts": f"{name}.json", "max_tokens": MAX_TOKENS, "record": RECORDED, **load}
         study = {"target": BUILT_IN_TARGET, "workload": workload, "search": {"rounds": ROUNDS}}
         (self.out / f"{name}.yaml").write_text(yaml_text(study))
-        if not Findings.of(self.out / name).result:
+        if not StudyView.of(self.out / name).result:
             command = [
                 "tuner",
                 "run",
@@ -73,11 +74,11 @@ class Bench:
                 str(self.out / name),
             ]
             subprocess.run([sys.executable, "-m", *command], check=True)
-        return Findings.of(self.out / name)
+        return StudyView.of(self.out / name)
 
     def measure(self, config: EngineConfig, window: Window, repeat: int = 0) -> Run:
         name = f"runs/{fingerprint(config, window.jobs, window.concurrency, repeat)}.json"
-        return self.folder.cached(name, Run, lambda: self.testbed().measure(config, window))
+        return self.folder.cached(name, Run, lambda: self.worker().measure(config, window))
 
     def restart_seconds(self, config: Path) -> float:
         def start() -> float:
@@ -105,10 +106,10 @@ def rival_reaches(speeds: dict[tuple, float], trials: int, sampler: Callable[...
     return mean(found) / max(speeds.values())
 
 
-def scenario(bench: Bench, findings: Findings) -> dict[str, Any]:
+def scenario(bench: Bench, view: StudyView) -> dict[str, Any]:
     """The grid runs the first window of recorded prompts, so prediction errors are the model's
     and not the luck of a small sample of prompts."""
-    result, predictor = findings.result, findings.predictor
+    result, predictor = view.result, view.predictor
     assert result and predictor
     window = predictor.windows(predictor.study.workload.loads[0])[0]
     configs = {
@@ -141,7 +142,7 @@ def scenario(bench: Bench, findings: Findings) -> dict[str, Any]:
     ]
     winner, *best = (figures(*each)["throughput"] for each in zip(*again, strict=True))
 
-    restart = bench.restart_seconds(findings.folder.tuned)
+    restart = bench.restart_seconds(view.folder.tuned)
     trial_seconds = restart + ROUNDS * mean(run.seconds for run in runs.values())
     affordable = max(round(result.seconds / trial_seconds), 1)
     return {
@@ -179,7 +180,7 @@ def tuned_by_replay(predictor: Predictor, plain: bool) -> EngineConfig:
     space = Space(predictor.study, predictor.base, batch, sampled=False)
     with tempfile.TemporaryDirectory() as scratch:
         search = Search(StudyFolder(Path(scratch)), "case", space, predictor)
-        search.run(150, lambda: True)
+        search.run(150)
     finalists = Shortlist(space, predictor).finalists(list(search.tried.values()), 1)
     return space.config(finalists[0 if plain else 1])
 
@@ -205,7 +206,7 @@ def knob_case(
 
 def split_case(bench: Bench, predictor: Predictor) -> dict:
     """Tight memory, under a light load that wants the draft and a heavier one that wants blocks."""
-    loaded = predictor.under(concurrency=[1, 6], requests=6)
+    loaded = predictor.with_load(concurrency=[1, 6], requests=6)
     base = predictor.base.replace(draft=DRAFTS[1], k={1: 5, 2: 2, 3: 0}, verify_chunk=16)
     fixed = predictor.simulator.capacity(base)
 
@@ -228,7 +229,7 @@ def split_case(bench: Bench, predictor: Predictor) -> dict:
 def chunk_case(bench: Bench, predictor: Predictor) -> dict:
     """Eight prompts at once: in one chunk, each waits for all of them."""
     (untuned,) = predictor.predict(predictor.base).loads.values()
-    strict = predictor.under(
+    strict = predictor.with_load(
         slo={"ttft_p50": round(0.8 * untuned["ttft_p50"], 1)}, **LOADS["heavy"]
     )
     return knob_case(
@@ -256,9 +257,9 @@ def main() -> None:
         print(name, json.dumps(value, indent=2), flush=True)
 
     for kind, load in product(("chat", "code"), LOADS):
-        findings = bench.study(f"{kind}-{load}", getattr(options, kind), LOADS[load])
-        note(f"{kind}, {load}", scenario(bench, findings))
-    heavy = Findings.of(options.out / "chat-heavy").predictor
+        view = bench.study(f"{kind}-{load}", getattr(options, kind), LOADS[load])
+        note(f"{kind}, {load}", scenario(bench, view))
+    heavy = StudyView.of(options.out / "chat-heavy").predictor
     assert heavy
     note("the best split is not even", split_case(bench, heavy))
     note("prefill_chunk decides an SLO", chunk_case(bench, heavy))

@@ -14,8 +14,8 @@ import numpy as np
 from experiments.benchmarks.servers import our_command, serving, stream_chats
 from runtime.config import EngineConfig
 from tuner.measure.statistics import Estimate, Ratio
-from tuner.report.summary import speedup_text
-from tuner.store import yaml_text
+from tuner.report.words import speedup_text
+from tuner.storage.files import yaml_text
 from tuner.workload.prompts import PACKAGED, sample_prompts
 
 WAVES = 2  # Each client sends this many requests.

@@ -21,10 +21,10 @@ from rich.console import Console
 
 from experiments.benchmarks.grown import add_looks, add_trials, seconds_of
 from experiments.browser import PAGES, chromium, dashboard_on
-from tuner.builtin.testbed import Testbed
+from tuner.backends.builtin.worker import BuiltinWorker
 from tuner.measure.statistics import Estimate, Ratio
-from tuner.progress import Progress
-from tuner.report.findings import Findings
+from tuner.report.view import StudyView
+from tuner.study.progress import Progress
 
 LOOKS = 8640  # a day
 SETTLING_SECONDS = 40  # a browser compacts its heap about half a minute after loading a page
@@ -36,15 +36,15 @@ def show(page: Page, url: str) -> None:
     page.locator(".conclusion").wait_for()
 
 
-def speed(browser: Browser, url: str, findings: Findings) -> dict[str, Any]:
+def speed(browser: Browser, url: str, view: StudyView) -> dict[str, Any]:
     page = browser.new_page(viewport=LAPTOP)
     report: dict[str, Any] = {
         "first paint, cold server and browser": seconds_of(lambda: show(page, url))
     }
     report["then its first chart"] = seconds_of(page.locator(".main-svg").first.wait_for)
-    waits, trials = [], len(findings.trials)
+    waits, trials = [], len(view.trials)
     for count in range(trials + 1, trials + 4):
-        add_trials(findings, count)
+        add_trials(view, count)
         waits.append(seconds_of(page.get_by_text(f"{count:,}", exact=True).wait_for))
     report["a new trial appears"] = waits
     for name in PAGES[1:]:
@@ -72,17 +72,17 @@ def suspended(processes: list[psutil.Process]) -> Iterator[None]:
             process.resume()
 
 
-def disturbance(browser: Browser, url: str, findings: Findings, pairs: int) -> dict[str, Any]:
+def disturbance(browser: Browser, url: str, view: StudyView, pairs: int) -> dict[str, Any]:
     """One real request again and again, with the live page open on this machine. In one run of
     each pair, the browser and the dashboard's server are suspended."""
-    predictor, lead = findings.predictor, findings.lead
+    predictor, lead = view.predictor, view.lead
     assert predictor and lead
-    testbed = Testbed(predictor.base, [lead.draft], lead.prefill_chunk).load()
-    progress = Progress(findings.folder, lead.target, findings.objective, Console(quiet=True))
-    progress.status.study, testbed.on_step = findings.name, progress.observe
-    progress.status.finalists, progress.status.deadline = findings.finalists, time.time() + 3600
+    worker = BuiltinWorker(predictor.base, [lead.draft], lead.prefill_chunk).load()
+    progress = Progress(view.folder, lead.target, view.objective, Console(quiet=True))
+    progress.status.study, worker.on_step = view.name, progress.observe
+    progress.status.finalists, progress.status.deadline = view.finalists, time.time() + 3600
     progress.start("confirm", "Measuring the finalists", 2 * pairs)
-    loaded = predictor.under(concurrency=1, requests=1)
+    loaded = predictor.with_load(concurrency=1, requests=1)
     window = loaded.windows(loaded.study.workload.loads[0])[0]
     show(browser.new_page(viewport=LAPTOP), url)
     time.sleep(SETTLING_SECONDS)
@@ -91,7 +91,7 @@ def disturbance(browser: Browser, url: str, findings: Findings, pairs: int) -> d
     for pair in range(pairs):
         for is_open in (pair % 2, 1 - pair % 2):
             with suspended([] if is_open else others):
-                seconds[is_open, pair] = testbed.measure(lead, window).seconds
+                seconds[is_open, pair] = worker.measure(lead, window).seconds
             progress.advance()
     used += sum(sum(process.cpu_times()[:2]) for process in others)
     closed, opened = (np.stack([np.ones(pairs), side], -1)[:, None] for side in seconds)
@@ -121,16 +121,16 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=10_000)
     options = parser.parse_args()
     with chromium() as browser, tempfile.TemporaryDirectory() as scratch:
-        findings = Findings.of(Path(shutil.copytree(options.folder, Path(scratch, "study"))))
-        add_trials(findings, 0 if options.screenshots else options.trials)
-        add_looks(findings, LOOKS)
-        with dashboard_on(findings.folder.path) as url:
+        view = StudyView.of(Path(shutil.copytree(options.folder, Path(scratch, "study"))))
+        add_trials(view, 0 if options.screenshots else options.trials)
+        add_looks(view, LOOKS)
+        with dashboard_on(view.folder.path) as url:
             if options.screenshots:
                 screenshots(browser, url, options.screenshots)
                 return
-            print(json.dumps(speed(browser, url, findings), indent=2), flush=True)
+            print(json.dumps(speed(browser, url, view), indent=2), flush=True)
             if options.pairs:
-                print(json.dumps(disturbance(browser, url, findings, options.pairs), indent=2))
+                print(json.dumps(disturbance(browser, url, view, options.pairs), indent=2))
 
 
 if __name__ == "__main__":

@@ -9,10 +9,10 @@ import tempfile
 from pathlib import Path
 
 from experiments.benchmarks.servers import our_command, serving, stream_chats
-from tuner.commands.watch import keep_looking
-from tuner.report.findings import Findings
-from tuner.watch.judge import Judge
-from tuner.watch.scrape import Source
+from tuner.engines.metrics import MetricsSource
+from tuner.storage.folder import StudyFolder
+from tuner.watch.monitor import Monitor
+from tuner.watch.polling import keep_scraping
 from tuner.workload.prompts import sample_prompts
 
 WINDOW_SECONDS, PROMPTS = 60, 20
@@ -30,21 +30,22 @@ def main() -> None:
     parser.add_argument("--code", type=Path, required=True)
     parser.add_argument("--writing", type=Path, required=True)
     options = parser.parse_args()
-    findings = Findings.of(options.folder)
     traffic = {
         "code": texts(options.code),
         "writing": texts(options.writing, ("writing", "roleplay")),
     }
     with (
         tempfile.TemporaryDirectory() as scratch,
-        serving(our_command(findings.folder.tuned), Path(scratch, "log")) as server,
+        serving(our_command(StudyFolder(options.folder).tuned), Path(scratch, "log")) as server,
     ):
-        looks = keep_looking([Source(server.url, False, None)], Judge(findings), 0, WINDOW_SECONDS)
-        next(looks)
+        scrapes = keep_scraping(
+            [MetricsSource(server.url, False, None)], Monitor(options.folder), 0, WINDOW_SECONDS
+        )
+        next(scrapes)
         for kind, prompts in traffic.items():
             for count, prompt in enumerate(prompts[:PROMPTS], 1):
                 stream_chats(server.url, [prompt], 1, max_tokens=64)
-                print(f"{kind} {count}: {next(looks).conclusion}", flush=True)
+                print(f"{kind} {count}: {next(scrapes).conclusion}", flush=True)
 
 
 if __name__ == "__main__":

@@ -26,11 +26,13 @@ sys.path.insert(0, str(ROOT))
 from experiments import toy_models
 from runtime import EngineConfig, SamplingParams
 from runtime.models.weights import random_weights
-from tuner.builtin.testbed import Testbed
-from tuner.commands.run import RunOptions, run_study
+from tuner.backends.builtin.worker import BuiltinWorker
+from tuner.commands.options import RunOptions
+from tuner.commands.run import run_study
 from tuner.replay.costs import CostModel
-from tuner.store import StudyFolder, yaml_text
-from tuner.workload.traffic import Job, Window
+from tuner.storage.files import yaml_text
+from tuner.storage.folder import StudyFolder
+from tuner.workload.windows import Job, Window
 
 TIME_LIMIT_SECONDS = 8 * 60
 COMPILE_SECONDS = 100  # allowed for transformers to compile one batch size
@@ -47,11 +49,11 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 
 
-def seconds_of(work: Callable[[], Any]) -> float:
+def seconds_of(scheduled: Callable[[], Any]) -> float:
     synchronize = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
     synchronize()
     start = time.perf_counter()
-    work()
+    scheduled()
     synchronize()
     return time.perf_counter() - start
 
@@ -95,17 +97,17 @@ def time_runtime(
 ) -> list[dict]:
     base = EngineConfig(target=paths["target"], dtype="bfloat16", max_batch=max(batches))
     chunk = max(batches) * PROMPT_TOKENS
-    testbed = Testbed(base, [paths["draft"]], chunk, random_weights)
-    testbed.load()
+    worker = BuiltinWorker(base, [paths["draft"]], chunk, random_weights)
+    worker.load()
     params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
-    profile = [t for draft in ("none", paths["draft"]) for t in testbed.profile(draft, params)]
-    costs = CostModel.fit(profile, testbed.padded)
+    profile = [t for draft in ("none", paths["draft"]) for t in worker.profile(draft, params)]
+    costs = CostModel.fit(profile, worker.padded)
 
     # A pass reads one row of an untied embedding for each token, not the whole table.
-    shape = testbed.library.shape
-    target_bytes, draft_bytes = (testbed.footprints[path].weight_bytes for path in paths.values())
+    shape = worker.library.shape
+    target_bytes, draft_bytes = (worker.footprints[path].weight_bytes for path in paths.values())
     target_bytes -= 0 if shape.tied else shape.vocabulary * shape.width * 2
-    plain = testbed.base.replace(prefill_chunk=chunk)
+    plain = worker.base.replace(prefill_chunk=chunk)
     rates = [ACCEPTANCE ** (position + 1) for position in range(K)]
     drafted = plain.replace(
         draft=paths["draft"], k=K, verification="synthetic", synthetic_acceptance=rates
@@ -113,7 +115,7 @@ def time_runtime(
     rows = []
     for config, weights in ((plain, target_bytes), (drafted, target_bytes + K * draft_bytes)):
         for batch in batches:
-            step, gained, error = time_decoding(testbed, config, costs, batch, params)
+            step, gained, error = time_decoding(worker, config, costs, batch, params)
             rows.append(
                 {
                     "engine": "ours, plain" if config is plain else f"ours, k = {K}",
@@ -128,7 +130,11 @@ def time_runtime(
 
 
 def time_decoding(
-    testbed: Testbed, config: EngineConfig, costs: CostModel, batch: int, params: SamplingParams
+    worker: BuiltinWorker,
+    config: EngineConfig,
+    costs: CostModel,
+    batch: int,
+    params: SamplingParams,
 ) -> tuple[float, float, float]:
     """Over the steps in which the whole batch decodes: wall seconds and tokens for each, and the
     cost model's time over that."""
@@ -137,18 +143,18 @@ def time_decoding(
         for index in range(batch)
     ]
     seen: list[tuple[float, int]] = []
-    testbed.on_step = lambda _, __, outcome: seen.append(
-        (time.perf_counter(), sum(map(len, outcome.tokens)))
+    worker.on_step = lambda _, __, output: seen.append(
+        (time.perf_counter(), sum(map(len, output.tokens)))
     )
-    testbed.take_timings()
-    testbed.measure(config, Window(jobs, batch, []))
-    loads = [timing.load for timing in testbed.take_timings()]
+    worker.take_timings()
+    worker.measure(config, Window(jobs, batch, []))
+    loads = [timing.load for timing in worker.take_timings()]
     seen = seen[-len(loads) :]
     timer = costs.timer(config.draft, config.verify_chunk)
     full = [i for i, load in enumerate(loads) if i > 2 and load.ks == (config.max_k,) * batch]
     step = median(seen[i][0] - seen[i - 1][0] for i in full)
     phases = [timer(loads[i]) for i in full]
-    predicted = median(max(sum(p[:3]), p[3]) if testbed.overlaps else sum(p) for p in phases)
+    predicted = median(max(sum(p[:3]), p[3]) if worker.overlaps else sum(p) for p in phases)
     return step, sum(seen[i][1] for i in full) / len(full), predicted / step
 
 

@@ -6,21 +6,21 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
-from tuner.report.findings import Findings
-from tuner.trials import ATTRIBUTE
+from tuner.report.view import StudyView
+from tuner.search.trials import ATTRIBUTE
 from tuner.watch import history
 from tuner.watch.signals import Signals
 
 
-def seconds_of(work: Callable[[], Any]) -> float:
+def seconds_of(scheduled: Callable[[], Any]) -> float:
     start = time.perf_counter()
-    work()
+    scheduled()
     return round(time.perf_counter() - start, 2)
 
 
-def add_trials(findings: Findings, total: int) -> None:
+def add_trials(view: StudyView, total: int) -> None:
     """Repeat its first trials until it has `total`."""
-    with closing(sqlite3.connect(findings.folder.database)) as database, database:
+    with closing(sqlite3.connect(view.folder.database)) as database, database:
         query = "SELECT value_json FROM trial_user_attributes ORDER BY trial_id LIMIT 300"
         stored = [value for (value,) in database.execute(query)]
         count, study = database.execute("SELECT count(*), max(study_id) FROM trials").fetchone()
@@ -33,12 +33,12 @@ def add_trials(findings: Findings, total: int) -> None:
             database.execute(insert, (row, ATTRIBUTE, stored[number % len(stored)]))
 
 
-def add_looks(findings: Findings, looks: int) -> None:
+def add_looks(view: StudyView, scrapes: int) -> None:
     """Made-up history, ten seconds apart, which drifts near its end."""
-    for index in range(looks):
-        length = 3.4 - (index > 0.8 * looks) + index % 50 / 200
-        look = Signals(time=time.time() + 10 * (index - looks), engines=[], speculating=True)
-        look.acceptance_length, look.expected_acceptance_length, look.batch = length, 3.5, 1
-        look.tokens_per_second, look.mean_seconds = 5 * length, {"tpot": 0.16 / length}
-        look.alerts = {"drift": "Acceptance has drifted; tune again."} if length < 3 else {}
-        history.append(findings.folder.path / history.FILE, look)
+    for index in range(scrapes):
+        length = 3.4 - (index > 0.8 * scrapes) + index % 50 / 200
+        scrape = Signals(time=time.time() + 10 * (index - scrapes), engines=[], speculating=True)
+        scrape.acceptance_length, scrape.expected_acceptance_length, scrape.batch = length, 3.5, 1
+        scrape.tokens_per_second, scrape.mean_seconds = 5 * length, {"tpot": 0.16 / length}
+        scrape.alerts = {"drift": "Acceptance has drifted; tune again."} if length < 3 else {}
+        history.append(view.folder.path / history.FILE, scrape)

@@ -21,8 +21,8 @@ from experiments import toy_models
 from experiments.benchmarks.grown import add_looks, add_trials, seconds_of
 from experiments.benchmarks.servers import our_command, serving, stream_chats
 from runtime import Engine, EngineConfig, SamplingParams
-from tuner.report.findings import Findings
-from tuner.store import yaml_text
+from tuner.report.view import StudyView
+from tuner.storage.files import yaml_text
 from tuner.workload.prompts import PACKAGED
 
 SERVED = EngineConfig(
@@ -69,9 +69,9 @@ def study_file(scratch: Path, **study: Any) -> Path:
 def commands(folder: Path, scratch: Path, stack: ExitStack) -> Jobs:
     def grown(factor: int) -> Path:
         if not (copy := scratch / f"study-{factor}").exists():
-            findings = Findings.of(Path(shutil.copytree(folder, copy)))
-            add_trials(findings, 320 * factor)
-            add_looks(findings, 864 * factor)
+            view = StudyView.of(Path(shutil.copytree(folder, copy)))
+            add_trials(view, 320 * factor)
+            add_looks(view, 864 * factor)
         return copy
 
     def dry_run(factor: int) -> float:

@@ -14,16 +14,16 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from runtime import EngineConfig
 from runtime.models.checkpoint import Checkpoint
-from tuner.builtin.testbed import Testbed
+from tuner.backends.builtin.worker import BuiltinWorker
+from tuner.config.labels import label
+from tuner.config.study import BUILT_IN_TARGET, Load, Workload
+from tuner.measure.scoring import summarise
 from tuner.replay.costs import CostModel
 from tuner.replay.record import Record
 from tuner.replay.simulator import Simulator
-from tuner.scoring import summarise
-from tuner.space import label
-from tuner.spec import BUILT_IN_TARGET, Load, Workload
 from tuner.workload.corpus import build_corpus
 from tuner.workload.prompts import Item, Sample, sample_prompts
-from tuner.workload.traffic import Window, make_window
+from tuner.workload.windows import Window, make_window
 
 DRAFT = BUILT_IN_TARGET.replace("1.7B", "135M")
 WORKLOAD = Workload(max_tokens=48, record=8)
@@ -47,19 +47,19 @@ def useless_draft(folder: Path) -> str:
 
 
 def contests(
-    testbed: Testbed, costs: CostModel, items: list[Item], drafts: list[str], copying: bool
+    worker: BuiltinWorker, costs: CostModel, items: list[Item], drafts: list[str], copying: bool
 ) -> Iterator[tuple[str, Simulator, Window, list[EngineConfig]]]:
     sample = Sample(items * 2, 0, {}, 0, {}, {})  # half of a sample is recorded
-    prompts = build_corpus(sample, WORKLOAD, testbed.tokenizer, 2048, 0).recorded
+    prompts = build_corpus(sample, WORKLOAD, worker.tokenizer, 2048, 0).recorded
     for prompt in prompts:
         prompt.shared = prompt.head
-    answers = testbed.answer(prompts, 16)
+    answers = worker.answer(prompts, 16)
     pairs = list(zip(prompts, answers, strict=True))
     record = Record(
-        prompts, answers, {d: [testbed.guess(d, *pair) for pair in pairs] for d in drafts}
+        prompts, answers, {d: [worker.guess(d, *pair) for pair in pairs] for d in drafts}
     )
-    simulator = Simulator(record, costs, testbed.footprints, testbed.overlaps)
-    base = testbed.base.replace(draft=DRAFT)
+    simulator = Simulator(record, costs, worker.footprints, worker.overlaps)
+    base = worker.base.replace(draft=DRAFT)
 
     def best(window: Window, configs: Iterator[EngineConfig]) -> EngineConfig:
         return min(configs, key=lambda config: simulator.run(config, window).seconds)
@@ -79,7 +79,7 @@ def contests(
             trees = (
                 base.replace(k=k, tree_depth=depth) for k in range(4, 12) for depth in range(3, 7)
             )
-            configs += [best(window, trees), testbed.base, base.replace(draft=drafts[1], k="auto")]
+            configs += [best(window, trees), worker.base, base.replace(draft=drafts[1], k="auto")]
         yield (
             f"{'editing' if copying else 'chat'}, {concurrency} at a time",
             simulator,
@@ -99,23 +99,23 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(scratch, "useless")).mkdir()
         drafts = [DRAFT, useless_draft(folder)]
-        testbed = Testbed(EngineConfig(target=BUILT_IN_TARGET), drafts, 512)
-        testbed.load()
+        worker = BuiltinWorker(EngineConfig(target=BUILT_IN_TARGET), drafts, 512)
+        worker.load()
     params = (
-        build_corpus(Sample(chat, 0, {}, 0, {}, {}), WORKLOAD, testbed.tokenizer, 2048, 0)
+        build_corpus(Sample(chat, 0, {}, 0, {}, {}), WORKLOAD, worker.tokenizer, 2048, 0)
         .recorded[0]
         .params
     )
     costs = CostModel.fit(
-        [t for d in ("none", *drafts) for t in testbed.profile(d, params)], testbed.padded
+        [t for d in ("none", *drafts) for t in worker.profile(d, params)], worker.padded
     )
     for items, copying in (
         (chat, False),
         ([Item(text, False, "edit", {}) for text in EDITS], True),
     ):
-        for title, simulator, window, configs in contests(testbed, costs, items, drafts, copying):
+        for title, simulator, window, configs in contests(worker, costs, items, drafts, copying):
             rounds = [
-                [testbed.measure(config, window) for config in configs]
+                [worker.measure(config, window) for config in configs]
                 for _ in range(options.repeats)
             ]
             for config, runs in zip(configs, zip(*rounds, strict=True), strict=True):

@@ -16,14 +16,16 @@ from unittest.mock import patch
 
 from experiments.toy_models import first_layer, save, toy_model
 from runtime.config import EngineConfig
-from tuner.builtin.testbed import Testbed
-from tuner.commands.run import RunOptions, run_study
-from tuner.processes import child_process
-from tuner.report.summary import speedup_text
-from tuner.result import Result
-from tuner.runs import Run
-from tuner.store import StudyFolder, yaml_text
-from tuner.workload.traffic import Window
+from tuner.backends.builtin.worker import BuiltinWorker
+from tuner.backends.processes import child_process
+from tuner.commands.options import RunOptions
+from tuner.commands.run import run_study
+from tuner.report.words import speedup_text
+from tuner.storage.files import yaml_text
+from tuner.storage.folder import StudyFolder
+from tuner.storage.result import Result
+from tuner.workload.runs import Run
+from tuner.workload.windows import Window
 
 _NEIGHBOUR = """
 import random, sys, time
@@ -37,17 +39,17 @@ while True:
 
 
 def null_study(study: dict, folder: Path, disturbed: bool) -> Result:
-    measure = Testbed.measure
+    measure = BuiltinWorker.measure
 
-    def as_baseline(testbed: Testbed, config: EngineConfig, window: Window) -> Run:
-        return measure(testbed, testbed.base, window)
+    def as_baseline(worker: BuiltinWorker, config: EngineConfig, window: Window) -> Run:
+        return measure(worker, worker.base, window)
 
     file = folder.with_suffix(".yaml")
     file.write_text(yaml_text(study))
     with ExitStack() as stack:
         if disturbed:
             stack.enter_context(child_process([sys.executable, "-c", _NEIGHBOUR, folder.name]))
-        stack.enter_context(patch.object(Testbed, "measure", as_baseline))
+        stack.enter_context(patch.object(BuiltinWorker, "measure", as_baseline))
         stack.enter_context(redirect_stdout(io.StringIO()))
         stack.enter_context(redirect_stderr(io.StringIO()))
         run_study(file, folder, RunOptions())

@@ -16,8 +16,8 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from experiments.benchmarks.servers import Server, our_command, serving, stream_chats
-from tuner.spec import BUILT_IN_TARGET
-from tuner.store import StudyFolder
+from tuner.config.study import BUILT_IN_TARGET
+from tuner.storage.folder import StudyFolder
 from tuner.workload.prompts import sample_prompts
 
 REPEATS = 3
@@ -76,7 +76,7 @@ def peer_command(name: str, peers: Path, vllm_dtype: str) -> list[str]:
         model = BUILT_IN_TARGET.replace("1.7B", "135M")
         settings = {"method": "draft_model", "model": model, "num_speculative_tokens": int(k)}
         draft = ["--speculative-config", json.dumps(settings)]
-    return command + draft * (k != "0")
+    return command if k == "0" else command + draft
 
 
 def prompts_for(scenario: Scenario, texts: list[str], repeat: int) -> list[str]:

@@ -15,7 +15,7 @@ from runtime import Engine, EngineConfig, SamplingParams
 from runtime.execution.probe import Probe, time_probes
 from runtime.kernels.cpu import linear
 from runtime.kernels.cpu.scalars import total
-from tuner.spec import BUILT_IN_TARGET
+from tuner.config.study import BUILT_IN_TARGET
 
 DRAFT = BUILT_IN_TARGET.replace("1.7B", "135M")
 STEPS = {
@@ -30,13 +30,13 @@ STEPS = {
 }
 
 
-def on_every_core(work: Callable[[int], object]) -> float:
+def on_every_core(scheduled: Callable[[int], object]) -> float:
     """The least of five times."""
     threads, times = torch.get_num_threads(), []
     with ThreadPoolExecutor(threads) as pool:
         for _ in range(5):
             start = time.perf_counter()
-            list(pool.map(work, range(threads)))
+            list(pool.map(scheduled, range(threads)))
             times.append(time.perf_counter() - start)
     return min(times)
 

@@ -12,20 +12,20 @@ import tempfile
 import time
 from pathlib import Path
 
-from tuner.report.findings import Findings
+from tuner.report.view import StudyView
 from tuner.workload.prompts import PACKAGED
 
 
 def replay_rates(folder: Path) -> dict[str, int]:
-    findings, rates = Findings.of(folder), {}
-    predictor, lead = findings.predictor, findings.lead
+    view, rates = StudyView.of(folder), {}
+    predictor, lead = view.predictor, view.lead
     assert predictor and lead, "run a study in that folder first"
     for concurrency in (1, 8, 64):
-        loaded = predictor.under(concurrency=concurrency, requests=512)
+        loaded = predictor.with_load(concurrency=concurrency, requests=512)
         window = loaded.windows(loaded.study.workload.loads[0])[0]
         chain = lead.replace(k=5, tree_depth=0, copy_from=0)
         kinds = {
-            "plain": chain.replace(draft="none"),
+            "plain": chain.without_draft(),
             "chain": chain,
             "tree": chain.replace(tree_depth=4),
         }

@@ -14,7 +14,7 @@ import httpx
 import psutil
 
 from runtime.ports import free_port
-from tuner.processes import child_process
+from tuner.backends.processes import child_process
 
 # llama-server drops a connection after a stream without saying so.
 _NEW_CONNECTIONS = httpx.Limits(max_keepalive_connections=0)

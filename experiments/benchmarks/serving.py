@@ -22,7 +22,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from experiments import toy_models
 from experiments.benchmarks.servers import Server, our_command, serving, stream_chats
 from runtime import Engine, EngineConfig, SamplingParams
-from tuner.store import replace_file, yaml_text
+from tuner.storage.files import replace_file, yaml_text
 from tuner.workload.prompts import PACKAGED, sample_prompts
 
 REPEATS, MAX_TOKENS = {1: 9, 8: 3}, 24  # many short pairs, so that the machine's drift cancels

@@ -14,10 +14,10 @@ from typing import NamedTuple
 import numpy as np
 
 from experiments.simulated_engine import TTFT_LIMIT, Scenario, SimulatedEngine
+from tuner.measure.scoring import latencies, percentile
 from tuner.measure.statistics import Estimate, Ratio
-from tuner.result import CLOSE, Interval, Verdict
-from tuner.runs import Run
-from tuner.scoring import latencies, percentile
+from tuner.storage.result import CLOSE, Interval, Verdict
+from tuner.workload.runs import Run
 
 _FAST = Scenario(rare_share=0.15, rare_time=1 / 3)
 _SLOW = Scenario(rare_share=0.1, rare_time=1.45)
@@ -61,10 +61,10 @@ class Rates(NamedTuple):
 def by_loop(engine: SimulatedEngine) -> Judged:
     loop = engine.loop()
     loop.run()
-    standing = loop.final()
-    speedup = standing.interval(standing.contender, standing.baseline)
-    met = standing.slo(standing.best) == "met"
-    return Judged(standing.verdict, speedup, met, len(standing.rounds))
+    analysis = loop.final()
+    speedup = analysis.interval(analysis.best_speculative, analysis.baseline)
+    met = analysis.slo(analysis.best) == "met"
+    return Judged(analysis.verdict, speedup, met, len(analysis.rounds))
 
 
 def by_naive_rule(engine: SimulatedEngine) -> Judged:
@@ -78,14 +78,14 @@ def by_naive_rule(engine: SimulatedEngine) -> Judged:
             tables = ([[(sum(s.tokens for s in r.served), r.seconds)] for r in x] for x in sides)
             ratio = Ratio.of(*map(np.array, list(tables)[::-1]))
             estimate = Estimate(ratio.centre, rounds, ratio.error)
-            if abs(ratio.centre) > estimate.reach(0.01):
+            if abs(ratio.centre) > estimate.half_width(0.01):
                 break
     waits = (latencies([each for run in runs for each in run.served])["ttft"] for runs in sides)
     met = [not engine.study.slo or percentile(each, 95) <= TTFT_LIMIT for each in waits]
     verdict: Verdict = "speculate" if ratio.centre > 0 else "no_speculation"
     if not all(met):
         verdict = "speculate" if met[1] else "no_speculation" if met[0] else "infeasible"
-    elif abs(ratio.centre) < estimate.reach(0.05):
+    elif abs(ratio.centre) < estimate.half_width(0.05):
         verdict = "tie"
     return Judged(verdict, estimate.interval(0.05), any(met), rounds)
 

@@ -10,8 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from tuner import progress
-from tuner.store import StudyFolder, yaml_text
+from tuner.storage.files import yaml_text
+from tuner.storage.folder import StudyFolder
 
 # Pinned, so that every run measures the same configs on the same requests. No percentile this high
 # can be proven, so none stops early.
@@ -33,7 +33,7 @@ def confirm_seconds(workers: int) -> float:
         first_seen: dict[str, float] = {}
         with subprocess.Popen([*map(str, command), "--ray", "local"], stdout=sys.stderr) as driver:
             while driver.poll() is None:
-                if status := folder.read(progress.FILE, progress.Status):
+                if status := folder.status():
                     first_seen.setdefault(status.phase, time.perf_counter())
                 time.sleep(0.1)
     return first_seen["done"] - first_seen["confirm"]

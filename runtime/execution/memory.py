@@ -6,7 +6,7 @@ from torch import Tensor
 
 from runtime.config import EngineConfig
 from runtime.errors import BudgetError
-from runtime.execution.pacing import run_largest_step
+from runtime.execution.profiling import run_largest_step
 from runtime.models.transformer import Transformer
 from runtime.units import round_size
 

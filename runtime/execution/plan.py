@@ -5,24 +5,24 @@ from typing import NamedTuple, Self
 import numpy as np
 from torch import Tensor
 
-from runtime.config import MAX_K
-from runtime.step import Chunk, Work, bucket, verify_chunks
+from runtime.limits import MAX_K
+from runtime.step import ScheduledRequest, VerifyChunk, bucket, verify_chunks
 
 _FIELDS = 8
 HEADER_ROWS = _FIELDS + MAX_K
 
 
 class Plan(NamedTuple):
-    """Views of the table, which has a column for each `Work`. The two pools' block ids alternate
+    """Views of the table, which has a column for each `ScheduledRequest`. The two pools' block ids alternate
     down its last rows, so that uploading only its top is enough for short sequences."""
 
-    seat: Tensor
-    behind: Tensor
+    slot: Tensor
+    uncomputed: Tensor
     rows: Tensor
     k: Tensor
     depth: Tensor
     branches: Tensor
-    draft_behind: Tensor
+    draft_uncomputed: Tensor
     draft_rows: Tensor
     lookup: Tensor  # [entries, MAX_K]
     target_tables: Tensor  # [entries, blocks]
@@ -34,17 +34,24 @@ class Plan(NamedTuple):
         return cls._make([*table[:_FIELDS].unbind(), table[_FIELDS:HEADER_ROWS].T, *pools])
 
 
-def write_table(step: list[Work], entries: int, spare_seat: int) -> np.ndarray:
+def write_table(step: list[ScheduledRequest], entries: int, padding_slot: int) -> np.ndarray:
     blocks = max(max(len(w.request.target.blocks), len(w.request.draft.blocks)) for w in step)
     table = np.zeros((HEADER_ROWS + 2 * blocks, entries), np.int32)
-    table[0] = spare_seat
-    for work, column in zip(step, table.T, strict=False):
-        request = work.request
-        fields = request.seat, work.behind, work.rows, work.k, work.depth, work.branches
-        header = *fields, work.draft_behind, work.draft_rows, *work.lookup
+    table[0] = padding_slot
+    for scheduled, column in zip(step, table.T, strict=False):
+        request = scheduled.request
+        fields = (
+            request.slot,
+            scheduled.uncomputed,
+            scheduled.rows,
+            scheduled.k,
+            scheduled.depth,
+            scheduled.branches,
+        )
+        header = *fields, scheduled.draft_uncomputed, scheduled.draft_rows, *scheduled.lookup
         column[: len(header)] = header
-        for pool, lease in enumerate((request.target, request.draft)):
-            column[HEADER_ROWS + pool :: 2][: len(lease.blocks)] = lease.blocks
+        for pool, block_table in enumerate((request.target, request.draft)):
+            column[HEADER_ROWS + pool :: 2][: len(block_table.blocks)] = block_table.blocks
     return table
 
 
@@ -62,36 +69,38 @@ class Shape(NamedTuple):
     draft: PassSize  # the draft's first pass
     drafting: tuple[int, ...]  # entries that draft a first token, a second, and so on
     looks_up: bool
-    chunks: tuple[Chunk, ...]
+    chunks: tuple[VerifyChunk, ...]
     sampled: bool
     filtered: bool
 
     @classmethod
-    def of(cls, step: list[Work], verify_chunk: int, padded: bool) -> Self:
+    def of(cls, step: list[ScheduledRequest], verify_chunk: int, padded: bool) -> Self:
         def size(counts: list[int]) -> PassSize:
             rows = sum(counts)
             return PassSize(bucket(rows), bucket(rows)) if padded else PassSize(rows, max(counts))
 
         entries = bucket(len(step)) if padded else len(step)
-        picking = [work for work in step if work.rows == work.behind]
-        depths = [work.depth for work in step]
+        picking = [scheduled for scheduled in step if scheduled.rows == scheduled.uncomputed]
+        depths = [scheduled.depth for scheduled in step]
         return cls(
             entries=entries,
-            k=max(work.k for work in step),
-            target=size([work.rows + work.k for work in step]),
-            draft=size([work.draft_rows for work in step]),
+            k=max(scheduled.k for scheduled in step),
+            target=size([scheduled.rows + scheduled.k for scheduled in step]),
+            draft=size([scheduled.draft_rows for scheduled in step]),
             drafting=tuple(
                 entries if padded else sum(depth > position for depth in depths)
                 for position in range(max(depths))
             ),
-            looks_up=any(work.lookup for work in step),
-            chunks=tuple(verify_chunks([w.k for w in picking], verify_chunk, entries * padded)),
-            sampled=any(work.request.params.temperature for work in picking),
-            filtered=any(work.request.params.filters for work in picking),
+            looks_up=any(scheduled.lookup for scheduled in step),
+            chunks=tuple(
+                verify_chunks([w.k for w in picking], verify_chunk, entries if padded else 0)
+            ),
+            sampled=any(scheduled.request.params.temperature for scheduled in picking),
+            filtered=any(scheduled.request.params.filters for scheduled in picking),
         )
 
 
 class DeviceStep(NamedTuple):
-    work: list[Work]
+    requests: list[ScheduledRequest]
     shape: Shape
     plan: Plan

@@ -6,10 +6,10 @@ from itertools import cycle, islice
 from typing import Any, NamedTuple
 
 from runtime.budget import Capacity
-from runtime.config import BLOCK_TOKENS
+from runtime.limits import BLOCK_TOKENS
 from runtime.params import SamplingParams
 from runtime.request import Request
-from runtime.step import DRAFT_REREAD, Work
+from runtime.step import DRAFT_REREAD, ScheduledRequest
 
 
 class Probe(NamedTuple):
@@ -21,19 +21,23 @@ class Probe(NamedTuple):
     draft_rows: int = 0  # 0 with k above 0 stands for a lookup
 
 
-def probe_step(probes: Sequence[Probe], params: SamplingParams, capacity: Capacity) -> list[Work]:
+def probe_step(
+    probes: Sequence[Probe], params: SamplingParams, capacity: Capacity
+) -> list[ScheduledRequest]:
     """Running it overwrites the pools' first blocks, so the engine must be idle and forget them."""
     pools = cycle(range(capacity.target_blocks)), cycle(range(max(capacity.draft_blocks, 1)))
     step = []
-    for seat, (length, rows, k, draft_rows) in enumerate(probes):
-        request = Request([position % 64 for position in range(length)], params, seat=seat)
-        for lease, pool in zip((request.target, request.draft), pools, strict=True):
-            lease.blocks = list(islice(pool, -(-(length + k) // BLOCK_TOKENS)))
-        draft_behind = draft_rows + (DRAFT_REREAD if draft_rows and not k else 0)
+    for slot, (length, rows, k, draft_rows) in enumerate(probes):
+        request = Request([position % 64 for position in range(length)], params, slot=slot)
+        for block_table, pool in zip((request.target, request.draft), pools, strict=True):
+            block_table.blocks = list(islice(pool, -(-(length + k) // BLOCK_TOKENS)))
+        draft_uncomputed = draft_rows + (DRAFT_REREAD if draft_rows and not k else 0)
         lookup = () if draft_rows else [0] * k
         depth = k if draft_rows else 0
         step.append(
-            Work(request, 0, length, rows, rows, k, depth, draft_behind, draft_rows, lookup)
+            ScheduledRequest(
+                request, 0, length, rows, rows, k, depth, draft_uncomputed, draft_rows, lookup
+            )
         )
     return step
 
@@ -45,7 +49,7 @@ def time_probes(
     capacity: Capacity,
     propose_only: bool,
     seconds: float,
-) -> tuple[list[Work], list[tuple[float, ...]]]:
+) -> tuple[list[ScheduledRequest], list[tuple[float, ...]]]:
     """The step, and its times in each phase and on the host, over about `seconds` of repeats.
     The first may have compiled, captured a graph or faulted pages in."""
     samples: list[tuple[float, ...]] = []

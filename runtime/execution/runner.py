@@ -7,18 +7,19 @@ import torch
 from torch import Tensor
 
 from runtime.budget import Capacity
-from runtime.config import BLOCK_TOKENS, EngineConfig
+from runtime.config import EngineConfig
+from runtime.execution.drafter import ModelDrafter
 from runtime.execution.plan import HEADER_ROWS, DeviceStep, Plan, Shape, write_table
 from runtime.execution.sequences import Sequences, spread
 from runtime.execution.streams import Stream
+from runtime.execution.trees import Trees
+from runtime.limits import BLOCK_TOKENS
 from runtime.models.transformer import Transformer
-from runtime.proposers.draft_model import DraftModel
 from runtime.proposers.lookup import SharedAnswers, SuffixIndex
-from runtime.proposers.tree import Trees
 from runtime.request import Request
 from runtime.sampling.report import read_reports
 from runtime.sampling.verifier import Verifier
-from runtime.step import Outcome, Work, bucket
+from runtime.step import ScheduledRequest, StepOutput, bucket
 
 
 class Runner:
@@ -47,21 +48,25 @@ class Runner:
         if draft:
             pool = arena[split:][: capacity.draft_blocks * draft.footprint.block_bytes]
             vocabulary = target.shape.vocabulary
-            self._draft = DraftModel(config, draft, pool, vocabulary, self._sequences, self._trees)
+            self._draft = ModelDrafter(
+                config, draft, pool, vocabulary, self._sequences, self._trees
+            )
         self._hidden = arena.new_empty(
             bucket(config.prefill_chunk), target.shape.width, dtype=target.kernels.compute_dtype
         )
         self._verifier = Verifier(config, target, self._draft, self._sequences, self._trees)
 
     @torch.inference_mode()
-    def launch(self, step: list[Work], propose_only: bool = False) -> Callable[[], Outcome]:
+    def launch(
+        self, step: list[ScheduledRequest], propose_only: bool = False
+    ) -> Callable[[], StepOutput]:
         """`propose_only` times a draft without paying for the target; its tokens mean nothing."""
         stream, verifier = self._stream, self._verifier
-        self._sequences.seat(step)
+        self._sequences.upload_new(step)
         shape = Shape.of(step, self._config.verify_chunk, stream.padded)
         now = DeviceStep(step, shape, self._upload(step, shape.entries))
         # Penalties and reports are worked out request by request, which no graph can replay.
-        alike = not any(work.request.params.per_request for work in step)
+        alike = not any(scheduled.request.params.per_request for scheduled in step)
         common = shape.entries, shape.k, shape.sampled, shape.filtered
 
         marks = [stream.mark()]
@@ -83,13 +88,13 @@ class Runner:
             [result, *(part for parts in reports.values() for part in parts)], marks
         )
 
-        def outcome() -> Outcome:
+        def output() -> StepOutput:
             (rows, *parts), (propose, score, verify) = wait()
             tokens = [row[1 : row[0] + 2] for row in rows.tolist()]
             read = read_reports(step, tokens, reports, parts)
-            return Outcome(tokens, (propose, score, verify), len(shape.chunks), read)
+            return StepOutput(tokens, (propose, score, verify), len(shape.chunks), read)
 
-        return outcome
+        return output
 
     def lookup(self, request: Request, k: int) -> tuple[int, Sequence[int]]:
         request.state = request.state or SuffixIndex()
@@ -103,8 +108,8 @@ class Runner:
         if self._answers is not None and not request.salt:
             self._answers.add(request.output)
 
-    def _upload(self, step: list[Work], entries: int) -> Plan:
-        table = write_table(step, entries, self._sequences.spare_seat)
+    def _upload(self, step: list[ScheduledRequest], entries: int) -> Plan:
+        table = write_table(step, entries, self._sequences.padding_slot)
         if not self._stream.padded:
             return Plan.of(self._stream.upload(table))
         if entries not in self._tables:
@@ -115,9 +120,9 @@ class Runner:
     def _propose(self, step: DeviceStep) -> None:
         sequences, plan = self._sequences, step.plan
         if step.shape.looks_up:
-            ahead = torch.arange(step.shape.k, device=plan.seat.device)
-            positions = sequences.length[plan.seat][:, None] + ahead
-            sequences.tokens[plan.seat[:, None], positions] = plan.lookup[:, : step.shape.k]
+            ahead = torch.arange(step.shape.k, device=plan.slot.device)
+            positions = sequences.length[plan.slot][:, None] + ahead
+            sequences.tokens[plan.slot[:, None], positions] = plan.lookup[:, : step.shape.k]
         if self._draft and step.shape.draft.rows:
             self._draft.propose(step)
         if self._trees and step.shape.k:
@@ -126,9 +131,9 @@ class Runner:
     def _score(self, step: DeviceStep) -> None:
         """Every prefill, decode and draft token of the step, in one pass over the target."""
         sequences, plan, size = self._sequences, step.plan, step.shape.target
-        first = sequences.length[plan.seat] - plan.behind
+        first = sequences.length[plan.slot] - plan.uncomputed
         rows = spread(plan.rows + plan.k, size.rows)
-        batch = sequences.batch(rows, plan.seat, first, plan.target_tables, size.longest)
+        batch = sequences.batch(rows, plan.slot, first, plan.target_tables, size.longest)
         if self._trees:
             batch = self._trees.place(step, rows, batch)
         sampled = partial(self._verifier.sampled_rows, step)

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from runtime.config import BLOCK_TOKENS, MAX_K
 from runtime.execution.streams import Stream
 from runtime.kernels.interface import Batch
+from runtime.limits import BLOCK_TOKENS, MAX_K
 from runtime.request import Request
-from runtime.step import Work
+from runtime.step import ScheduledRequest
 
 
 class Rows(NamedTuple):
@@ -39,41 +39,47 @@ class Sequences:
     Past its length, a seat's row of `tokens` is scratch: draft tokens wait there to be verified.
     """
 
-    def __init__(self, seats: int, context: int, stream: Stream) -> None:
-        self.spare_seat, self.stream = seats, stream
+    def __init__(self, slots: int, context: int, stream: Stream) -> None:
+        self.padding_slot, self.stream = slots, stream
         device = stream.device
-        self.tokens = torch.zeros(seats + 1, context + MAX_K + 1, dtype=torch.int32, device=device)
-        self.length = torch.zeros(seats + 1, dtype=torch.int32, device=device)
-        self.settings = torch.zeros(seats + 1, 4, device=device)  # as `Kernels.cutoff` takes them
-        self.seeds = torch.zeros(seats + 1, dtype=torch.int64, device=device)
-        self._seated: dict[int, tuple[Request, int]] = {}
+        self.tokens = torch.zeros(slots + 1, context + MAX_K + 1, dtype=torch.int32, device=device)
+        self.length = torch.zeros(slots + 1, dtype=torch.int32, device=device)
+        self.settings = torch.zeros(slots + 1, 4, device=device)  # as `Kernels.cutoff` takes them
+        self.seeds = torch.zeros(slots + 1, dtype=torch.int64, device=device)
+        self._occupants: dict[int, tuple[Request, int]] = {}
 
-    def seat(self, step: list[Work]) -> None:
+    def upload_new(self, step: list[ScheduledRequest]) -> None:
         """Upload the requests that are new to their seats."""
-        for work in step:
-            request, params, seat = work.request, work.request.params, work.request.seat
-            if self._seated.get(seat) != (request, work.epoch):
-                self._seated[seat] = request, work.epoch
+        for scheduled in step:
+            request, params, slot = (
+                scheduled.request,
+                scheduled.request.params,
+                scheduled.request.slot,
+            )
+            if self._occupants.get(slot) != (request, scheduled.epoch):
+                self._occupants[slot] = request, scheduled.epoch
                 settings = params.temperature, params.top_k, params.top_p, params.min_p
-                self.stream.write(self.tokens[seat], np.array(request.tokens, np.int32))
-                self.stream.write(self.settings[seat], np.array(settings, np.float32))
-                self.length[seat].fill_(len(request.tokens))
-                self.seeds[seat].fill_(request.seed)
+                self.stream.write(self.tokens[slot], np.array(request.tokens, np.int32))
+                self.stream.write(self.settings[slot], np.array(settings, np.float32))
+                self.length[slot].fill_(len(request.tokens))
+                self.seeds[slot].fill_(request.seed)
 
     def batch(
-        self, rows: Rows, seats: Tensor, first: Tensor, tables: Tensor, longest: int
+        self, rows: Rows, slots: Tensor, first: Tensor, tables: Tensor, longest: int
     ) -> Batch:
         """A forward pass that reads each entry's sequence from position `first` on."""
         counts = rows.starts.diff()
         positions = (first[rows.entry] + rows.offset) * rows.live
         block = tables[rows.entry, positions // BLOCK_TOKENS]
         return Batch(
-            tokens=self.tokens[seats[rows.entry], positions],
+            tokens=self.tokens[slots[rows.entry], positions],
             positions=positions,
-            slots=(block * BLOCK_TOKENS + positions % BLOCK_TOKENS).masked_fill(~rows.live, -1),
+            slot_mapping=(block * BLOCK_TOKENS + positions % BLOCK_TOKENS).masked_fill(
+                ~rows.live, -1
+            ),
             starts=rows.starts,
             context=(first + counts) * (counts > 0),
             tables=tables,
-            hidden=torch.zeros_like(rows.entry),
+            tree_mask=torch.zeros_like(rows.entry),
             longest=longest,
         )

@@ -37,7 +37,7 @@ class Stream:
         """Phases with equal keys do the same to the same buffers, so one may stand for another."""
         phase()
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         """The buffers have changed."""
 
     def mark(self) -> Any:
@@ -57,7 +57,7 @@ class CudaStream(Stream):
         super().__init__(device)
         self._side = torch.cuda.Stream(device)
         self._capturing = torch.cuda.Stream(device)
-        self.forget()
+        self.reset()
 
     def upload(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).pin_memory().to(self.device, non_blocking=True)
@@ -95,7 +95,7 @@ class CudaStream(Stream):
         if len(self._graphs) > _MAX_GRAPHS:
             self._graphs.popitem(last=False)
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         torch.cuda.synchronize(self.device)
         self._graphs: OrderedDict[Hashable, torch.cuda.CUDAGraph] = OrderedDict()
         self._pool = torch.cuda.graph_pool_handle()

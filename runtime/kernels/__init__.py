@@ -2,9 +2,9 @@
 
 import torch
 
-from runtime.config import BLOCK_TOKENS
 from runtime.kernels.interface import Kernels
 from runtime.kernels.reference import ReferenceKernels
+from runtime.limits import BLOCK_TOKENS
 
 
 def choose_kernels(device: torch.device, dtype: torch.dtype, head_size: int, fast: bool) -> Kernels:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from runtime.config import BLOCK_TOKENS
 from runtime.errors import UserError
 from runtime.kernels.interface import Batch, Distribution, Kernels
 from runtime.kernels.reference import ReferenceKernels
+from runtime.limits import BLOCK_TOKENS
 
 _EPS = 1e-5
 _LAYERS = 2
@@ -75,7 +75,7 @@ def _run(kernels: Kernels, tested: Kernels, case: Case) -> Iterator[tuple[str, T
             continue
         tensors = _ragged_batch(first, counts, tables, generator)
         batch = Batch._make([*(adopt(x.to(device)) for x in tensors), int(counts.max())])
-        qkv = random(len(batch.slots), (case.heads + 2 * case.kv_heads) * case.head_size)
+        qkv = random(len(batch.slot_mapping), (case.heads + 2 * case.kv_heads) * case.head_size)
         angles = random(len(qkv), case.head_size // 2, scale=3).float()
         rotation = adopt(torch.stack([angles.cos(), angles.sin()], 1))
         queries = kernels.rope_store(adopt(qkv), rotation, norms, _EPS, cache, 1, batch)
@@ -108,8 +108,13 @@ def _ragged_batch(
     starts = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
     entry = torch.arange(len(counts)).repeat_interleave(counts)
     positions = first[entry] + torch.arange(len(entry)) - starts[entry]
-    slots = tables[entry, positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS
-    slots = torch.cat([slots, torch.tensor([-1, -1])])
-    unused = torch.zeros_like(slots)
-    hidden = torch.randint(16, slots.shape, generator=generator)
-    return [*(x.int() for x in (unused, unused, slots, starts, first + counts, tables)), hidden]
+    slot_mapping = (
+        tables[entry, positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS
+    )
+    slot_mapping = torch.cat([slot_mapping, torch.tensor([-1, -1])])
+    unused = torch.zeros_like(slot_mapping)
+    tree_mask = torch.randint(16, slot_mapping.shape, generator=generator)
+    return [
+        *(x.int() for x in (unused, unused, slot_mapping, starts, first + counts, tables)),
+        tree_mask,
+    ]

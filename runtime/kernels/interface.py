@@ -12,20 +12,20 @@ Matrix = Any
 
 
 class Batch(NamedTuple):
-    """The rows of one forward pass: each entry's rows follow one another. All but `hidden` int32.
+    """The rows of one forward pass: each entry's rows follow one another. All but `tree_mask` int32.
 
     Rows past `starts[-1]` are padding. They write no KV, and their outputs mean nothing.
     """
 
     tokens: Array  # [rows]
     positions: Array  # [rows], for RoPE
-    slots: Array  # [rows]: block * BLOCK_TOKENS + offset to write KV to, or -1
+    slot_mapping: Array  # [rows]: block * BLOCK_TOKENS + offset to write KV to, or -1
     starts: Array  # [entries + 1]: each entry's first row
     context: Array  # [entries]: keys that the entry's last row sees, itself included
     tables: Array  # [entries, blocks]
     # [rows] int64. Bit j hides the key j + 1 places before the row's own, which makes trees of
     # rows. All zero for a chain.
-    hidden: Array
+    tree_mask: Array
     longest: int  # no entry has more rows
 
 

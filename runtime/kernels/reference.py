@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from runtime.config import BLOCK_TOKENS
 from runtime.kernels.interface import Array, Batch, Distribution, Matrix
 from runtime.kernels.noise import RESIDUAL_FLOOR, gumbel
-from runtime.step import BROKEN
+from runtime.limits import BLOCK_TOKENS
+from runtime.step import NAN_TOKEN
 
 
 class Dense(NamedTuple):
@@ -43,7 +43,7 @@ def move_slots(cache: Array, sources: Array, destinations: Array) -> None:
 
 def _best(scores: Tensor) -> Tensor:
     value, token = scores.max(-1)
-    return token.masked_fill(~value.isfinite(), BROKEN).int()
+    return token.masked_fill(~value.isfinite(), NAN_TOKEN).int()
 
 
 class ReferenceKernels:
@@ -99,10 +99,12 @@ class ReferenceKernels:
             return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
 
         # Leaving padding out would need its count on the host, so it repeats the first row's write.
-        source = torch.arange(len(qkv), device=qkv.device) * (batch.slots >= 0)
-        slots = batch.slots[source]
+        source = torch.arange(len(qkv), device=qkv.device) * (batch.slot_mapping >= 0)
+        slot_mapping = batch.slot_mapping[source]
         written = torch.stack([rotate(keys), values], 1)[source]
-        cache[:, layer][slots // BLOCK_TOKENS, :, :, slots % BLOCK_TOKENS] = written.to(cache.dtype)
+        cache[:, layer][slot_mapping // BLOCK_TOKENS, :, :, slot_mapping % BLOCK_TOKENS] = (
+            written.to(cache.dtype)
+        )
         return rotate(queries)
 
     def attention(self, queries: Array, cache: Array, layer: int, batch: Batch) -> Array:
@@ -117,8 +119,8 @@ class ReferenceKernels:
         row = (batch.starts[:-1, None] + offset).clamp(max=rows - 1)  # [entries, longest]
         own = (batch.context - batch.starts.diff())[:, None] + offset
         back = own[..., None] - index - 1
-        hidden = (batch.hidden[row][..., None] >> back.clamp(0, 63) & 1).bool()
-        visible = (back >= -1) & ~(hidden & (back >= 0) & (back < 63))
+        tree_mask = (batch.tree_mask[row][..., None] >> back.clamp(0, 63) & 1).bool()
+        visible = (back >= -1) & ~(tree_mask & (back >= 0) & (back < 63))
         out = functional.scaled_dot_product_attention(
             queries[row].transpose(1, 2).float(), keys, values, visible[:, None], enable_gqa=True
         )

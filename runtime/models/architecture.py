@@ -40,7 +40,7 @@ def require_supported(checkpoint: Checkpoint) -> None:
             )
 
 
-class Share(NamedTuple):
+class Partition(NamedTuple):
     """One rank's part of a model."""
 
     rank: int = 0

@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from runtime.config import HEADS, Deployment, split_draft
+from runtime.config import Deployment
 from runtime.errors import BudgetError, RankError, UserError
 from runtime.kernels import choose_kernels
 from runtime.kernels.check import Case, check_kernels
@@ -16,8 +16,9 @@ from runtime.models.checkpoint import Checkpoint
 from runtime.models.tokenizer import Tokenizer
 from runtime.models.transformer import Transformer
 from runtime.models.weights import WeightSource, stored_weights
-from runtime.parallel.follower import Orders
+from runtime.parallel.follower import ShardSpec
 from runtime.parallel.leader import Leader
+from runtime.proposers.registry import proposer_for
 from runtime.units import round_size
 
 
@@ -53,7 +54,7 @@ class ModelLibrary:
             raise UserError(f"{asked} needs as many GPUs, and torch finds {cards}.")
 
     def check_draft(self, name: str) -> None:
-        if split_draft(name)[0] in HEADS or name.lower().endswith(".gguf"):
+        if proposer_for(name).needs_hidden_states or name.lower().endswith(".gguf"):
             raise UserError(
                 f"The built-in runtime cannot run {name}; set `engine` to one that can."
             )
@@ -122,7 +123,9 @@ class ModelLibrary:
         if ranks > 1:
             threads = max(torch.get_num_threads() // ranks, 1)
             model = self.checkpoints[name], self._weights
-            return Leader(Orders(*model, self.device, self.dtype, fast, threads), ranks, self.lost)
+            return Leader(
+                ShardSpec(*model, self.device, self.dtype, fast, threads), ranks, self.lost
+            )
         return Transformer(shape, kernels, read, int8)
 
     def _require_room(self, name: str) -> None:

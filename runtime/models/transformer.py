@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from runtime.budget import Footprint
-from runtime.config import BLOCK_TOKENS
 from runtime.kernels.interface import Array, Batch, Kernels, Matrix
-from runtime.models.architecture import Architecture, Share
-from runtime.models.weights import Reader
+from runtime.limits import BLOCK_TOKENS
+from runtime.models.architecture import Architecture, Partition
+from runtime.models.weights import TensorReader
 
-_WHOLE = Share()
+_WHOLE = Partition()
 
 
 class Layer(NamedTuple):
@@ -31,13 +31,15 @@ class _Axis(NamedTuple):
     held: slice = slice(None)
 
 
-def _projections(shape: Architecture, share: Share) -> dict[str, tuple[_Axis, dict[str, _Axis]]]:
+def _projections(
+    shape: Architecture, partition: Partition
+) -> dict[str, tuple[_Axis, dict[str, _Axis]]]:
     """Each fused projection's inputs, and the stored tensors that it stacks with their outputs."""
     queries, keys = (
-        _Axis(heads * shape.head_size, share.of(heads, shape.head_size))
+        _Axis(heads * shape.head_size, partition.of(heads, shape.head_size))
         for heads in (shape.heads, shape.kv_heads)
     )
-    width, mlp = _Axis(shape.width), _Axis(shape.mlp_width, share.of(shape.mlp_width))
+    width, mlp = _Axis(shape.width), _Axis(shape.mlp_width, partition.of(shape.mlp_width))
     attention = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
     return {
         "qkv": (width, attention),
@@ -52,13 +54,13 @@ class Transformer:
         self,
         shape: Architecture,
         kernels: Kernels,
-        read: Reader,
+        read: TensorReader,
         int8: bool = False,
-        share: Share = _WHOLE,
+        partition: Partition = _WHOLE,
     ) -> None:
         self.shape, self.kernels = shape, kernels
         # Where the ranks' outputs are summed, only the first adds the bias.
-        biased = shape.biased - ({"out", "down"} if share.rank else set())
+        biased = shape.biased - ({"out", "down"} if partition.rank else set())
 
         def held(name: str, *axes: _Axis) -> Tensor:
             return read(name, *zip(*axes, strict=True))
@@ -80,19 +82,19 @@ class Transformer:
                 norm(*heads, size=shape.head_size) if shape.head_norms else None,
                 **{
                     name: fuse(prefix, inputs, parts, name in biased)
-                    for name, (inputs, parts) in _projections(shape, share).items()
+                    for name, (inputs, parts) in _projections(shape, partition).items()
                 },
             )
 
         self._layers = [layer(f"model.layers.{index}.") for index in range(shape.layers)]
         self._norm = norm("model.norm")
-        width, tokens = _Axis(shape.width), _Axis(shape.vocabulary, share.of(shape.vocabulary))
+        width, tokens = _Axis(shape.width), _Axis(shape.vocabulary, partition.of(shape.vocabulary))
         self._embedding = self._head = fuse("model.", width, {"embed_tokens": tokens})
         if not shape.tied:
             self._head = fuse("", width, {"lm_head": tokens})
         self._frequencies = shape.frequencies.to(kernels.device)
 
-        kv_heads = -(-shape.kv_heads // share.ranks)
+        kv_heads = -(-shape.kv_heads // partition.ranks)
         self._block_shape = shape.layers, 2, kv_heads, BLOCK_TOKENS, shape.head_size
         parts = [part for layer in self._layers for part in layer if part is not None]
         parts += [self._norm, self._head] + ([] if shape.tied else [self._embedding])

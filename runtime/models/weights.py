@@ -11,11 +11,11 @@ from runtime.errors import UserError
 from runtime.models.checkpoint import Checkpoint
 
 # Given a tensor's name, the shape that the config implies, and the part of it that is wanted.
-Reader = Callable[[str, tuple[int, ...], tuple[slice, ...]], Tensor]
-WeightSource = Callable[[Checkpoint, torch.device], Reader]
+TensorReader = Callable[[str, tuple[int, ...], tuple[slice, ...]], Tensor]
+WeightSource = Callable[[Checkpoint, torch.device], TensorReader]
 
 
-def stored_weights(checkpoint: Checkpoint, device: torch.device) -> Reader:
+def stored_weights(checkpoint: Checkpoint, device: torch.device) -> TensorReader:
     file_of: dict[str, Path] = {}
     for path in checkpoint.weight_files:
         try:
@@ -39,7 +39,7 @@ def stored_weights(checkpoint: Checkpoint, device: torch.device) -> Reader:
     return read
 
 
-def random_weights(checkpoint: Checkpoint, device: torch.device) -> Reader:
+def random_weights(checkpoint: Checkpoint, device: torch.device) -> TensorReader:
     """For timing a model's shape without its weights."""
     generator = torch.Generator(device).manual_seed(0)
 

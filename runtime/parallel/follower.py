@@ -12,14 +12,14 @@ from torch import Tensor
 from runtime.errors import UserError
 from runtime.kernels import choose_kernels
 from runtime.kernels.interface import Kernels
-from runtime.models.architecture import Architecture, Share
+from runtime.models.architecture import Architecture, Partition
 from runtime.models.checkpoint import Checkpoint
-from runtime.models.weights import Reader, WeightSource
+from runtime.models.weights import TensorReader, WeightSource
 from runtime.parallel.shard import Shard
 from runtime.parallel.step_input import StepInput
 
 
-class Orders(NamedTuple):
+class ShardSpec(NamedTuple):
     checkpoint: Checkpoint
     weights: WeightSource
     device: torch.device
@@ -28,25 +28,25 @@ class Orders(NamedTuple):
     threads: int
     rendezvous: str = ""
 
-    def parts(self, share: Share) -> tuple[Architecture, Kernels, Reader, Share]:
+    def parts(self, partition: Partition) -> tuple[Architecture, Kernels, TensorReader, Partition]:
         """What that rank's Shard is made from."""
         shape, device = Architecture.of(self.checkpoint), self.device
         if device.type == "cuda":
-            torch.cuda.set_device(device := torch.device("cuda", share.rank))
+            torch.cuda.set_device(device := torch.device("cuda", partition.rank))
         torch.set_num_threads(self.threads)  # which the CPU's kernels keep
         kernels = choose_kernels(device, self.dtype, shape.head_size, self.fast)
-        return shape, kernels, self.weights(self.checkpoint, device), share
+        return shape, kernels, self.weights(self.checkpoint, device), partition
 
 
 def _follow(driver: Connection) -> None:
-    orders, share = driver.recv()
+    spec, partition = driver.recv()
     try:
-        shard = Shard(*orders.parts(share))
+        shard = Shard(*spec.parts(partition))
     except (UserError, torch.OutOfMemoryError) as error:
         return driver.send(str(error))
     driver.send(None)
     driver.recv()  # every rank has loaded
-    shard.join(orders.rendezvous)
+    shard.join(spec.rendezvous)
     arenas: dict[int, Tensor] = {}
     while True:
         _step(shard, arenas, StepInput.rebuild(driver.recv(), shard.kernels.device))

@@ -18,8 +18,8 @@ from torch import Tensor
 
 from runtime.errors import BudgetError, RankError
 from runtime.kernels.interface import Array, Batch
-from runtime.models.architecture import Share
-from runtime.parallel.follower import Orders
+from runtime.models.architecture import Partition
+from runtime.parallel.follower import ShardSpec
 from runtime.parallel.shard import Shard
 from runtime.parallel.step_input import Pool, StepInput
 
@@ -87,26 +87,26 @@ class _Cache(NamedTuple):
 
 
 class Leader(Shard):
-    def __init__(self, orders: Orders, ranks: int, lost: Future[RankError]) -> None:
+    def __init__(self, spec: ShardSpec, ranks: int, lost: Future[RankError]) -> None:
         followers = self.followers = _Followers(ranks, lost)
         self.close = weakref.finalize(self, followers.close)
         self._arenas: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._numbers = count()
         self._moves: dict[Pool, list[Tensor]] = {}  # until the next step there
         self._owed = 0  # passes over the head that the others are waiting to make
-        orders = orders._replace(rendezvous=f"{followers.folder.name}/store")
+        spec = spec._replace(rendezvous=f"{followers.folder.name}/store")
         try:
             with followers.in_step():
-                self._start(orders, ranks)
+                self._start(spec, ranks)
         except BaseException:
             self.close()
             raise
 
-    def _start(self, orders: Orders, ranks: int) -> None:
+    def _start(self, spec: ShardSpec, ranks: int) -> None:
         pipes, threads = self.followers.pipes, torch.get_num_threads()
         for rank, pipe in enumerate(pipes, 1):
-            pipe.send((orders, Share(rank, ranks)))
-        parts = orders.parts(Share(0, ranks))
+            pipe.send((spec, Partition(rank, ranks)))
+        parts = spec.parts(Partition(0, ranks))
         torch.set_num_threads(threads)  # the draft has them all
         super().__init__(*parts)
         for rank, pipe in enumerate(pipes, 1):
@@ -114,8 +114,8 @@ class Leader(Shard):
                 raise BudgetError(f"Rank {rank} could not load its shard: {problem}")
         for pipe in pipes:
             pipe.send(None)
-        self.join(orders.rendezvous)
-        if orders.device.type == "cuda":  # NCCL would wait for a dead rank for ever
+        self.join(spec.rendezvous)
+        if spec.device.type == "cuda":  # NCCL would wait for a dead rank for ever
             self.followers.abort = self._group.abort
 
     def view_cache(self, memory: Tensor) -> Array:
@@ -133,7 +133,7 @@ class Leader(Shard):
         if self._owed:
             self.followers.fail("A step failed halfway")
         arenas, pool = list(self._arenas.values()), cache.pool
-        moves = torch.cat(self._moves.pop(pool, [batch.slots.new_empty(2, 0)]), 1)
+        moves = torch.cat(self._moves.pop(pool, [batch.slot_mapping.new_empty(2, 0)]), 1)
         # The same arena under another pool starts afresh, so what was waiting there is void.
         kept = set(arenas) - {pool.arena}
         self._moves = {other: each for other, each in self._moves.items() if other.arena in kept}

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, distributed
 
 from runtime.kernels.interface import Array, Kernels
-from runtime.models.architecture import Architecture, Share
+from runtime.models.architecture import Architecture, Partition
 from runtime.models.transformer import Transformer
-from runtime.models.weights import Reader
+from runtime.models.weights import TensorReader
 
 # Only a rank that hangs takes this long to notice. One that dies is noticed at once.
 _TIMEOUT = timedelta(minutes=10)
@@ -21,13 +21,15 @@ _LOOPBACK_INDEX = 1
 class Shard(Transformer):
     """Attention is split by heads, the MLP by its width, and the embedding and head by tokens."""
 
-    def __init__(self, shape: Architecture, kernels: Kernels, read: Reader, share: Share) -> None:
-        super().__init__(shape, kernels, read, share=share)
-        self._share = share
+    def __init__(
+        self, shape: Architecture, kernels: Kernels, read: TensorReader, partition: Partition
+    ) -> None:
+        super().__init__(shape, kernels, read, partition=partition)
+        self._partition = partition
 
     def join(self, rendezvous: str) -> None:
         """Returns when every rank has. The group is this model's own, not the process's."""
-        cuda, (rank, ranks) = self.kernels.device.type == "cuda", self._share
+        cuda, (rank, ranks) = self.kernels.device.type == "cuda", self._partition
         interface = f"{'NCCL' if cuda else 'GLOO'}_SOCKET_IFNAME"
         os.environ.setdefault(interface, socket.if_indextoname(_LOOPBACK_INDEX))
         store = distributed.FileStore(rendezvous, ranks)
@@ -36,21 +38,21 @@ class Shard(Transformer):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Whole on the driver, and this rank's own part elsewhere."""
-        own, (rank, ranks) = super().logits(hidden).contiguous(), self._share
-        parts = [torch.empty_like(own) for _ in range(ranks * (rank == 0))]
+        own, (rank, ranks) = super().logits(hidden).contiguous(), self._partition
+        parts = [torch.empty_like(own) for _ in range(ranks)] if rank == 0 else []
         self._group.gather(parts, own, 0).wait()
         if rank:
             return own
         whole = own.new_empty(len(own), self.shape.vocabulary)
         for other, part in enumerate(parts):
-            whole[:, Share(other, ranks).of(self.shape.vocabulary)] = part
+            whole[:, Partition(other, ranks).of(self.shape.vocabulary)] = part
         return whole
 
     def _embed(self, tokens: Array) -> Array:
-        kernels, held = self.kernels, self._share.of(self.shape.vocabulary)
+        kernels, held = self.kernels, self._partition.of(self.shape.vocabulary)
         ids, size = kernels.release(tokens), held.stop - held.start
         rows = super()._embed(kernels.adopt((ids - held.start).clamp(0, size - 1)))
-        kernels.release(rows).mul_((ids // size == self._share.rank)[:, None])
+        kernels.release(rows).mul_((ids // size == self._partition.rank)[:, None])
         return self._sum(rows)
 
     def _sum(self, part: Array) -> Array:

@@ -1,1 +1,1 @@
-"""Where draft tokens come from. Only `draft_model` and `tree` import torch."""
+"""Proposers are the sources of draft tokens. They plan on the host, and import no torch."""

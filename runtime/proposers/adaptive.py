@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from runtime.step import DRAFT_REREAD, Work
+from runtime.step import DRAFT_REREAD, ScheduledRequest
 
 _HOPE = 0.6  # the acceptance assumed before any is seen, with the weight of one token
 _REQUEST_PRIOR_WEIGHT = 40  # a request's own record counts beside this many tokens of everyone's
@@ -36,31 +36,31 @@ class AdaptiveLengths:
         # Under 0, the draft model's record; above, that of copies after a match of that length.
         self._records: dict[int, _Record] = defaultdict(_Record)
 
-    def observe(self, work: Work, accepted: int) -> None:
-        tries = min(accepted + 1, work.k)  # those after the first miss were never tested
-        record, kept = self._records[min(work.match, _LONGEST_MATCH)], _MEMORY**tries
+    def observe(self, scheduled: ScheduledRequest, accepted: int) -> None:
+        tries = min(accepted + 1, scheduled.k)  # those after the first miss were never tested
+        record, kept = self._records[min(scheduled.match, _LONGEST_MATCH)], _MEMORY**tries
         record.hits, record.tries = record.hits * kept + accepted, record.tries * kept + tries
-        if not work.match:
-            request = work.request
+        if not scheduled.match:
+            request = scheduled.request
             request.recent_hits = request.recent_hits * kept + accepted
             request.recent_tries = request.recent_tries * kept + tries
 
-    def choose(self, step: list[Work], most: list[int]) -> list[int]:
+    def choose(self, step: list[ScheduledRequest], most: list[int]) -> list[int]:
         """A k of at most `most` for each decode, to maximise the expected tokens per second."""
         for record in self._records.values():
             record.hits *= _FADE
             record.tries *= _FADE
-        slots = []
-        for index, work in enumerate(step):
-            chance = self._chance(work)
-            slots += [(-(chance**depth), depth, index) for depth in range(1, most[index] + 1)]
-        slots.sort()
+        offers = []
+        for index, scheduled in enumerate(step):
+            chance = self._chance(scheduled)
+            offers += [(-(chance**depth), depth, index) for depth in range(1, most[index] + 1)]
+        offers.sort()
 
         target, draft = self._costs
         tokens, drafting_seconds = float(len(step)), 0.0
         best, taken = _WORTH_IT * tokens / target(len(step)), 0
         drafting = [0] * (max(most) + 1)  # requests in each of the draft's passes
-        for count, (against, depth, index) in enumerate(slots, 1):
+        for count, (against, depth, index) in enumerate(offers, 1):
             tokens -= against
             if not step[index].match:
                 rows, drafting[depth] = drafting[depth], drafting[depth] + 1
@@ -69,23 +69,23 @@ class AdaptiveLengths:
             if (rate := tokens / (target(len(step) + count) + drafting_seconds)) > best:
                 best, taken = rate, count
         chosen = [0] * len(step)
-        for _, _, index in slots[:taken]:
+        for _, _, index in offers[:taken]:
             chosen[index] += 1
         return chosen
 
-    def _chance(self, work: Work) -> float:
-        record = self._records[min(work.match, _LONGEST_MATCH)]
+    def _chance(self, scheduled: ScheduledRequest) -> float:
+        record = self._records[min(scheduled.match, _LONGEST_MATCH)]
         common = (record.hits + _HOPE) / (record.tries + 1)
-        if work.match:
+        if scheduled.match:
             return common
-        request, weight = work.request, _REQUEST_PRIOR_WEIGHT
+        request, weight = scheduled.request, _REQUEST_PRIOR_WEIGHT
         return (request.recent_hits + weight * common) / (request.recent_tries + weight)
 
-    def _catch_up_seconds(self, work: Work) -> float:
+    def _catch_up_seconds(self, scheduled: ScheduledRequest) -> float:
         """It is paid once, so a step bears only its share of the steps that should follow."""
-        request = work.request
-        behind = work.length - request.draft.computed
-        if behind <= DRAFT_REREAD:
+        request = scheduled.request
+        uncomputed = scheduled.length - request.draft.computed
+        if uncomputed <= DRAFT_REREAD:
             return 0
-        steps_left = max(min(request.max_length - work.length, 384) / 3, 1)
-        return (self._costs.draft(behind) - self._costs.draft(1)) / steps_left
+        steps_left = max(min(request.max_length - scheduled.length, 384) / 3, 1)
+        return (self._costs.draft(uncomputed) - self._costs.draft(1)) / steps_left

@@ -1,89 +1,70 @@
-"""A smaller model's guesses: k passes, each feeding the next on the device."""
+"""These proposers run a model. `execution/drafter.py` carries out their plans on the device."""
 
-import torch
-from torch import Tensor
-from torch.nn import functional
+from dataclasses import dataclass
 
-from runtime.config import EngineConfig
-from runtime.execution.plan import DeviceStep
-from runtime.execution.sequences import Rows, Sequences, spread
-from runtime.kernels.noise import fork
-from runtime.models.transformer import Transformer
-from runtime.proposers.tree import Trees
-from runtime.sampling.adjust import distribution
-from runtime.step import bucket
-
-DRAFT_STREAM = 1
+from runtime.proposers.branching import OPTIONS
+from runtime.proposers.interface import DraftKv, Proposer
+from runtime.step import DRAFT_REREAD, ScheduledRequest
 
 
-def fit_vocabulary(logits: Tensor, vocabulary: int) -> Tensor:
-    """Models that share a tokenizer may pad their embeddings differently."""
-    missing = vocabulary - logits.shape[1]
-    return functional.pad(logits, (0, missing), value=-torch.inf) if missing else logits
+@dataclass
+class DraftModel(Proposer):
+    """A smaller model drafts. With `copy_from`, a match that long is copied from instead."""
+
+    model: str
+    copy_from: int = 0
+    tree_depth: int = 0
+    kind: str = "model"
+    needs_kv = records_guesses = True
+
+    def __post_init__(self) -> None:
+        self.needs_last_token = self.copy_from > 0
+
+    def copy_length(self, match: int, k: int) -> int:
+        return min(k, match) if 0 < self.copy_from <= match else 0
+
+    def plan_model(self, scheduled: ScheduledRequest, k: int, budget: int, kv: DraftKv) -> int:
+        length, block_table = scheduled.length, scheduled.request.draft
+        k = min(k, kv.context - length + 1)
+        if k < 1 or not _reserve(scheduled, length + k - 1, kv):
+            kv.pool.release(block_table)
+            return 0
+        scheduled.draft_uncomputed = uncomputed = length - block_table.computed
+        catch_up = uncomputed - DRAFT_REREAD if uncomputed > DRAFT_REREAD else 0
+        if catch_up >= budget:
+            scheduled.draft_rows = catch_up = budget
+            block_table.computed += catch_up
+        else:
+            scheduled.draft_rows = uncomputed
+            scheduled.k = scheduled.depth = min(k, budget - catch_up)
+            if self.tree_depth:
+                self._make_tree(scheduled)
+            block_table.computed = length + scheduled.k + 1 - DRAFT_REREAD
+        kv.counters.catch_up_tokens += catch_up
+        return catch_up
+
+    def _make_tree(self, scheduled: ScheduledRequest) -> None:
+        scheduled.branches = not scheduled.request.params.per_request
+        scheduled.depth = min(scheduled.k, self.tree_depth)
+        scheduled.k = min(scheduled.k, scheduled.depth * (OPTIONS if scheduled.branches else 1))
 
 
-class DraftModel:
-    def __init__(
-        self,
-        config: EngineConfig,
-        model: Transformer,
-        pool: Tensor,
-        vocabulary: int,
-        sequences: Sequences,
-        trees: Trees | None,
-    ) -> None:
-        self._trees = trees
-        self._model, self._vocabulary, self._sequences = model, vocabulary, sequences
-        self._cache, self._chunk = model.view_cache(pool), config.verify_chunk
-        # The ratio test and block verification need the draft's distributions again. Its hidden
-        # states are far smaller to keep than its logits. The last entry is for padding.
-        self.independent = config.verification in ("ratio", "block")
-        shape = bucket(config.max_batch) + 1, config.max_k + 1, model.shape.width * self.independent
-        self.hidden = pool.new_zeros(shape, dtype=model.kernels.compute_dtype)
+class DraftHead(DraftModel):
+    """A head drafts from the target's hidden states. Only external engines can run one."""
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        logits = self._model.logits(hidden)
-        if self.independent:  # a broken draft must still be a distribution, or it would bias
-            logits = logits.nan_to_num(0, 0, 0)
-        return fit_vocabulary(logits, self._vocabulary)
+    needs_hidden_states = True
 
-    def propose(self, step: DeviceStep) -> None:
-        """Catch up, and write each entry's draft tokens after the end of its sequence."""
-        plan, shape = step.plan, step.shape
-        length = self._sequences.length[plan.seat]
-        reading = spread(plan.draft_rows, shape.draft.rows)
-        hidden = self._read(step, reading, length - plan.draft_behind, shape.draft.longest)
-        for ahead, count in enumerate(shape.drafting):
-            rows = spread(plan.depth > ahead, count)
-            if ahead:
-                hidden = self._read(step, rows, length + (ahead - 1), 1)
-            else:
-                hidden = hidden[reading.starts[rows.entry + 1] - 1]
-            if self.independent:
-                self.hidden[:, ahead][rows.entry.masked_fill(~rows.live, -1)] = hidden
-            self._pick(step, rows, hidden, ahead)
 
-    def _read(self, step: DeviceStep, rows: Rows, first: Tensor, longest: int) -> Tensor:
-        batch = self._sequences.batch(rows, step.plan.seat, first, step.plan.draft_tables, longest)
-        if self._model.shape.vocabulary < self._vocabulary:
-            batch.tokens.clamp_(max=self._model.shape.vocabulary - 1)
-        return self._model.forward(batch, self._cache)
-
-    def _pick(self, step: DeviceStep, rows: Rows, hidden: Tensor, ahead: int) -> None:
-        sequences, kernels = self._sequences, self._model.kernels
-        owners = [(work, 1) for work in step.work if work.depth > ahead]
-        every_seat = step.plan.seat[rows.entry].masked_fill(~rows.live, sequences.spare_seat)
-        for start in range(0, len(hidden), self._chunk):
-            chunk = slice(start, start + self._chunk)
-            seats = every_seat[chunk]
-            length, seeds = sequences.length[seats], sequences.seeds[seats]
-            positions = length + ahead
-            if self.independent:
-                seeds = fork(seeds, length, DRAFT_STREAM)
-            logits = self.logits(hidden[chunk])
-            asked = distribution(
-                kernels, sequences, logits, seats, positions, owners[chunk], step.shape.filtered
-            )
-            sequences.tokens[seats, positions] = kernels.pick(asked, seeds, positions).clamp(min=0)
-            if self._trees:
-                self._trees.offer(asked, seats, positions, ahead, step.shape.sampled)
+def _reserve(scheduled: ScheduledRequest, tokens: int, kv: DraftKv) -> bool:
+    """Give the request draft blocks for `tokens`. Return False if the pool has too few."""
+    request, block_table = scheduled.request, scheduled.request.draft
+    if tokens <= block_table.room:
+        return True
+    if block_table.room:
+        reserved = kv.pool.grow(block_table, tokens)
+    else:
+        cached = request.block_hashes(scheduled.length - DRAFT_REREAD)
+        reserved = kv.pool.open(block_table, cached, tokens)
+    if not reserved:
+        kv.counters.draft_waits += 1
+    return reserved

@@ -3,10 +3,29 @@
 from collections.abc import Sequence
 from itertools import takewhile
 
-from runtime.config import MAX_K
+from runtime.limits import MAX_K
+from runtime.proposers.interface import Proposer
 
 _SHARED_TOKENS = 200_000  # then it starts afresh
 _BETWEEN_ANSWERS = -1
+
+
+class NgramLookup(Proposer):
+    """It copies all k tokens after any match of two."""
+
+    kind, needs_last_token = "ngram", True
+
+    def copy_length(self, match: int, k: int) -> int:
+        return k if match >= 2 else 0
+
+
+class SuffixLookup(Proposer):
+    """It copies as many tokens as matched, up to k."""
+
+    kind, needs_last_token = "suffix", True
+
+    def copy_length(self, match: int, k: int) -> int:
+        return min(k, match)
 
 
 class SuffixIndex:
@@ -92,11 +111,3 @@ class SharedAnswers:
         match, start = self._index.find(tokens[-MAX_K:])
         following = list(takewhile(lambda token: token >= 0, self._text[start : start + k]))
         return (match, following) if match and following else (0, [])
-
-
-def copy_length(draft: str, copy_from: int, match: int, k: int) -> int:
-    """How many tokens to copy after a match of `match`. `ngram` takes all k after any match of
-    two. `suffix`, and a draft model's `copy_from`, copy no more tokens than matched."""
-    if draft == "ngram":
-        return k if match >= 2 else 0
-    return min(k, match) if draft == "suffix" or 0 < copy_from <= match else 0

@@ -10,16 +10,16 @@ from runtime.execution.sequences import Sequences
 from runtime.execution.streams import Stream
 from runtime.kernels.interface import Distribution, Kernels
 from runtime.request import Request
-from runtime.step import Work
+from runtime.step import ScheduledRequest
 
 # Whose the rows are, in order, and how many each has.
-Owners = Iterable[tuple[Work, int]]
+Owners = Iterable[tuple[ScheduledRequest, int]]
 
 
-def owned_rows(owners: Owners) -> Iterator[tuple[Work, slice]]:
+def owned_rows(owners: Owners) -> Iterator[tuple[ScheduledRequest, slice]]:
     start = 0
-    for work, count in owners:
-        yield work, slice(start, start + count)
+    for scheduled, count in owners:
+        yield scheduled, slice(start, start + count)
         start += count
 
 
@@ -54,18 +54,22 @@ def distribution(
     kernels: Kernels,
     sequences: Sequences,
     logits: Tensor,
-    seats: Tensor,
+    slots: Tensor,
     positions: Tensor,
     owners: Owners,
     filtered: bool,
 ) -> Distribution:
     """What each row is sampled from. `logits` is left as it was."""
-    asking = [(work, rows) for work, rows in owned_rows(owners) if work.request.params.adjusts]
+    asking = [
+        (scheduled, rows)
+        for scheduled, rows in owned_rows(owners)
+        if scheduled.request.params.adjusts
+    ]
     if asking:
         logits = logits.to(torch.float32, copy=True)
-    for work, rows in asking:
-        history = sequences.tokens[work.request.seat, : work.length + work.k]
-        adjust(logits[rows], work.request, history, positions[rows], sequences.stream)
-    settings = sequences.settings[seats]
+    for scheduled, rows in asking:
+        history = sequences.tokens[scheduled.request.slot, : scheduled.length + scheduled.k]
+        adjust(logits[rows], scheduled.request, history, positions[rows], sequences.stream)
+    settings = sequences.settings[slots]
     cutoff = kernels.cutoff(logits, settings) if filtered else settings[:, 0] - torch.inf
     return Distribution(logits, settings[:, 0], cutoff)

@@ -7,12 +7,14 @@ from torch import Tensor
 
 from runtime.kernels.interface import Distribution
 from runtime.params import TokenReport
-from runtime.step import Work
+from runtime.step import ScheduledRequest
 
 
-def report(work: Work, raw: Tensor, processed: Distribution, tokens: Tensor) -> list[Tensor]:
+def report(
+    scheduled: ScheduledRequest, raw: Tensor, processed: Distribution, tokens: Tensor
+) -> list[Tensor]:
     """On the device, for each of one request's rows: score, rank, top scores, top ids and mask."""
-    params, tokens = work.request.params, tokens.long().clamp(min=0)[:, None]
+    params, tokens = scheduled.request.params, tokens.long().clamp(min=0)[:, None]
     scores = processed.logits.float()
     dropped = (scores < processed.cutoff[:, None]) & params.filters
     if not params.sampling_mask:
@@ -33,7 +35,7 @@ def report(work: Work, raw: Tensor, processed: Distribution, tokens: Tensor) -> 
 
 
 def read_reports(
-    step: list[Work],
+    step: list[ScheduledRequest],
     tokens: Sequence[Sequence[int]],
     asked: dict[int, list[Tensor]],
     fetched: list[Tensor],

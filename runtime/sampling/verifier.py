@@ -6,18 +6,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from runtime.config import MAX_K, EngineConfig
+from runtime.config import EngineConfig
+from runtime.execution.drafter import ModelDrafter
 from runtime.execution.plan import DeviceStep, Plan
 from runtime.execution.sequences import Rows, Sequences, spread
+from runtime.execution.trees import Trees
 from runtime.kernels.interface import Distribution
 from runtime.kernels.noise import fork, uniform
+from runtime.limits import MAX_K
 from runtime.models.transformer import Transformer
-from runtime.proposers.draft_model import DraftModel
-from runtime.proposers.tree import Trees
 from runtime.sampling import methods
 from runtime.sampling.adjust import distribution, owned_rows
 from runtime.sampling.report import report
-from runtime.step import Chunk, Work, bucket
+from runtime.step import ScheduledRequest, VerifyChunk, bucket
 
 _ACCEPT_STREAM = 2
 
@@ -28,20 +29,20 @@ class _Layout(NamedTuple):
     rows: Rows
     grid: Tensor  # [entries, largest k + 1]: the row of each entry's every position
     k: Tensor  # [entries]
-    seats: Tensor  # [rows]
+    slots: Tensor  # [rows]
     positions: Tensor  # [rows], of the token that each row predicts
-    owners: list[tuple[Work, int]]
+    owners: list[tuple[ScheduledRequest, int]]
 
 
 def _picks(plan: Plan) -> Tensor:
-    return (plan.rows == plan.behind) & (plan.rows > 0)
+    return (plan.rows == plan.uncomputed) & (plan.rows > 0)
 
 
 def _first_rows(plan: Plan) -> Tensor:
     return (plan.rows + plan.k).cumsum(0) - plan.k - 1
 
 
-def _sources(first_rows: Tensor, chunk: Chunk, rows: Rows) -> Tensor:
+def _sources(first_rows: Tensor, chunk: VerifyChunk, rows: Rows) -> Tensor:
     """Where each of a chunk's logit rows lies among the step's rows."""
     return (first_rows[chunk.first : chunk.stop][rows.entry] + rows.offset) * rows.live
 
@@ -51,7 +52,7 @@ class Verifier:
         self,
         config: EngineConfig,
         target: Transformer,
-        draft: DraftModel | None,
+        draft: ModelDrafter | None,
         sequences: Sequences,
         trees: Trees | None,
     ) -> None:
@@ -74,14 +75,14 @@ class Verifier:
             logits = self._target.logits(hidden[_sources(first_rows, chunk, layout.rows)])
             target = self._distribution(step, layout, logits)
             accepted, emitted = self._decide(step, chunk, layout, target)
-            self._commit(plan.seat[entries], picks[entries], accepted, emitted)
+            self._commit(plan.slot[entries], picks[entries], accepted, emitted)
             self.result[entries, 0] = accepted
             self.result[entries, 1 : step.shape.k + 2] = emitted
-            for index, (work, owned) in enumerate(owned_rows(layout.owners)):
-                if work.request.params.reports:
+            for index, (scheduled, owned) in enumerate(owned_rows(layout.owners)):
+                if scheduled.request.params.reports:
                     theirs = Distribution(*(part[owned] for part in target))
-                    tokens = emitted[index, : work.k + 1]
-                    reports[chunk.first + index] = report(work, logits[owned], theirs, tokens)
+                    tokens = emitted[index, : scheduled.k + 1]
+                    reports[chunk.first + index] = report(scheduled, logits[owned], theirs, tokens)
 
     def sampled_rows(self, step: DeviceStep) -> list[Tensor]:
         """Those that `verify` will take logits of, chunk by chunk."""
@@ -91,33 +92,37 @@ class Verifier:
             for chunk in step.shape.chunks
         ]
 
-    def _lay_out(self, step: DeviceStep, chunk: Chunk, picks: Tensor) -> _Layout:
+    def _lay_out(self, step: DeviceStep, chunk: VerifyChunk, picks: Tensor) -> _Layout:
         entries = slice(chunk.first, chunk.stop)
         k = step.plan.k[entries]
         rows = spread((k + 1) * picks, chunk.rows)
         columns = torch.arange(step.shape.k + 1, device=k.device)
         grid = (rows.starts[:-1, None] + columns).clamp(max=chunk.rows - 1)
-        seats = step.plan.seat[entries][rows.entry]
-        owners = [(work, work.k + 1) for work in step.work[entries] if work.rows == work.behind]
-        depth = self._trees.depths[seats, rows.offset] if self._trees else rows.offset
-        return _Layout(rows, grid, k, seats, self._sequences.length[seats] + depth, owners)
+        slots = step.plan.slot[entries][rows.entry]
+        owners = [
+            (scheduled, scheduled.k + 1)
+            for scheduled in step.requests[entries]
+            if scheduled.rows == scheduled.uncomputed
+        ]
+        depth = self._trees.depths[slots, rows.offset] if self._trees else rows.offset
+        return _Layout(rows, grid, k, slots, self._sequences.length[slots] + depth, owners)
 
     def _distribution(self, step: DeviceStep, layout: _Layout, logits: Tensor) -> Distribution:
-        where = layout.seats, layout.positions, layout.owners
+        where = layout.slots, layout.positions, layout.owners
         return distribution(self._kernels, self._sequences, logits, *where, step.shape.filtered)
 
     def _decide(
-        self, step: DeviceStep, chunk: Chunk, layout: _Layout, target: Distribution
+        self, step: DeviceStep, chunk: VerifyChunk, layout: _Layout, target: Distribution
     ) -> tuple[Tensor, Tensor]:
         """How many draft tokens each entry accepts, and a grid of those and the next token."""
-        sequences, (rows, grid, k, seats, positions, _) = self._sequences, layout
+        sequences, (rows, grid, k, slots, positions, _) = self._sequences, layout
         entries = slice(chunk.first, chunk.stop)
-        drafts = sequences.tokens[seats, sequences.length[seats] + rows.offset]
-        picks = self._kernels.pick(target, sequences.seeds[seats], positions)
+        drafts = sequences.tokens[slots, sequences.length[slots] + rows.offset]
+        picks = self._kernels.pick(target, sequences.seeds[slots], positions)
         # Accept-if-equal: the rule for coupled sampling, for greedy requests and for lookups.
         keeps = picks == drafts
         if self._trees:
-            keeps &= self._trees.depths[seats, rows.offset + 1] == rows.offset + 1  # on the chain
+            keeps &= self._trees.depths[slots, rows.offset + 1] == rows.offset + 1  # on the chain
         accepted, drafts, picks = methods.leading_run(keeps[grid], k), drafts[grid], picks[grid]
         columns = torch.arange(grid.shape[1], device=grid.device)
         if self._method == "synthetic":
@@ -139,8 +144,8 @@ class Verifier:
         self, layout: _Layout, target: Distribution, draft: Distribution
     ) -> tuple[Tensor, Tensor]:
         """The ratio test or block verification: the accepted counts, and each row's replacement."""
-        kernels, (rows, grid, k, seats, positions, _) = self._kernels, layout
-        drafts = self._sequences.tokens[seats, positions]
+        kernels, (rows, grid, k, slots, positions, _) = self._kernels, layout
+        drafts = self._sequences.tokens[slots, positions]
         temperature = target.temperature.masked_fill(target.temperature == 0, 1)
         target, draft = (side._replace(temperature=temperature) for side in (target, draft))
         target_mass, draft_mass = kernels.log_mass(target), kernels.log_mass(draft)
@@ -160,7 +165,7 @@ class Verifier:
             (-draft_mass).masked_fill(rows.offset == k[rows.entry], -torch.inf),  # no draft there
         ]
         resampled, residual_mass = kernels.pick_residual(
-            target, draft, torch.stack(offsets, 1), self._sequences.seeds[seats], positions
+            target, draft, torch.stack(offsets, 1), self._sequences.seeds[slots], positions
         )
         uniforms = self._uniforms(layout)
         if block:
@@ -169,12 +174,12 @@ class Verifier:
 
     def _uniforms(self, layout: _Layout) -> Tensor:
         sequences = self._sequences
-        seeds = fork(sequences.seeds[layout.seats], sequences.length[layout.seats], _ACCEPT_STREAM)
+        seeds = fork(sequences.seeds[layout.slots], sequences.length[layout.slots], _ACCEPT_STREAM)
         return uniform(seeds, layout.positions, 1)[:, 0][layout.grid]
 
-    def _commit(self, seats: Tensor, picks: Tensor, accepted: Tensor, emitted: Tensor) -> None:
+    def _commit(self, slots: Tensor, picks: Tensor, accepted: Tensor, emitted: Tensor) -> None:
         sequences = self._sequences
-        length = sequences.length[seats]
-        columns = torch.arange(emitted.shape[1], device=seats.device)
-        sequences.tokens[seats[:, None], length[:, None] + columns] = emitted.clamp(min=0)
-        sequences.length[seats] = length + ((accepted + 1) * picks).int()
+        length = sequences.length[slots]
+        columns = torch.arange(emitted.shape[1], device=slots.device)
+        sequences.tokens[slots[:, None], length[:, None] + columns] = emitted.clamp(min=0)
+        sequences.length[slots] = length + ((accepted + 1) * picks).int()

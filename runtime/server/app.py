@@ -15,11 +15,11 @@ from starlette.exceptions import HTTPException as RoutingError
 from starlette.requests import ClientDisconnect
 
 from runtime.async_engine import AsyncEngine
-from runtime.completion import Completion, Reader
+from runtime.completion import Completion, OutputReader
 from runtime.errors import OverloadError, RequestError, UserError
+from runtime.openai_api import Call, read_call
 from runtime.server.guard import require_access
-from runtime.server.protocol import Call, read_call
-from runtime.server.replies import Reply
+from runtime.server.replies import ReplyBuilder
 
 MAX_BODY_BYTES = 4 * 2**20
 
@@ -51,7 +51,7 @@ async def _read_json(request: Request) -> Any:
         raise RequestError(f"The body is not valid JSON: {error}.") from error
 
 
-async def _choices(reply: Reply, parts: Parts) -> AsyncGenerator[dict[str, Any]]:
+async def _choices(reply: ReplyBuilder, parts: Parts) -> AsyncGenerator[dict[str, Any]]:
     async with aclosing(parts):
         async for index, part in parts:
             if part.finish_reason == "error":
@@ -59,7 +59,7 @@ async def _choices(reply: Reply, parts: Parts) -> AsyncGenerator[dict[str, Any]]
             yield reply.choice(index, part)
 
 
-async def _events(call: Call, reply: Reply, parts: Parts) -> AsyncGenerator[str]:
+async def _events(call: Call, reply: ReplyBuilder, parts: Parts) -> AsyncGenerator[str]:
     try:
         async with aclosing(_choices(reply, parts)) as choices:
             async for choice in choices:
@@ -71,7 +71,7 @@ async def _events(call: Call, reply: Reply, parts: Parts) -> AsyncGenerator[str]
     yield "data: [DONE]\n\n"
 
 
-async def _whole(reply: Reply, parts: Parts) -> Response:
+async def _whole(reply: ReplyBuilder, parts: Parts) -> Response:
     choices = [choice async for choice in _choices(reply, parts)]
     return JSONResponse(reply.body(sorted(choices, key=lambda c: c["index"]), usage=True))
 
@@ -109,7 +109,7 @@ def create_app(served: AsyncEngine, api_key: str | None = None, name: str | None
 
     guarded = APIRouter(dependencies=[Depends(guard)])
 
-    def prepare(call: Call) -> list[Reader]:
+    def prepare(call: Call) -> list[OutputReader]:
         return [
             engine.prepare(tokens, call.choice_params(choice), call.cache_salt)
             for tokens in map(engine.encode, call.prompts)
@@ -121,7 +121,7 @@ def create_app(served: AsyncEngine, api_key: str | None = None, name: str | None
         if call.model and call.model != model:
             raise HTTPException(404, f"This server has only the model `{model}`.")
         readers = await asyncio.to_thread(prepare, call)
-        reply, parts = Reply(call, model, engine.tokenizer), served.run(readers, call.stream)
+        reply, parts = ReplyBuilder(call, model, engine.tokenizer), served.run(readers, call.stream)
         if call.stream:
             served.require_room(len(readers))  # while a status can still be sent
             return _EventStream(_events(call, reply, parts))

@@ -9,13 +9,13 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from runtime.completion import Completion
 from runtime.models.tokenizer import Tokenizer
-from runtime.server.protocol import Call
+from runtime.openai_api import Call
 
 _IMPOSSIBLE = -9999.0  # how the API writes a logprob of minus infinity
 _BYTE_OF = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
 
 
-class Reply:
+class ReplyBuilder:
     """One call's reply. Give it each part of each choice, in order."""
 
     def __init__(self, call: Call, model: str, tokenizer: Tokenizer) -> None:

@@ -19,12 +19,14 @@ from runtime import EngineConfig
 from runtime.ports import free_port
 from runtime.settings import read_yaml
 from tests.helpers import eventually
-from tuner.progress import Live, Progress
-from tuner.report.findings import Findings
+from tuner.config.labels import label
 from tuner.report.html import write_report
 from tuner.report.summary import headline
-from tuner.space import label
-from tuner.store import StudyFolder, yaml_text
+from tuner.report.view import StudyView
+from tuner.storage.files import yaml_text
+from tuner.storage.folder import StudyFolder
+from tuner.storage.status import LiveFigures
+from tuner.study.progress import Progress
 from tuner.watch import history
 from tuner.watch.signals import Recommendation, Signals
 
@@ -57,7 +59,7 @@ def study(toys, tuner, tmp_path_factory):
     with (folder / "log").open("w") as log:  # as on a terminal, where the dashboard stays open
         command = "run", folder / "s.yaml", "--out", out, "--dashboard", "--port", port
         process = tuner(*command, stdout=log, env={"TTY_COMPATIBLE": "1"})
-    eventually(lambda: process.poll() is not None or len(Findings.of(out).trials) > 3)
+    eventually(lambda: process.poll() is not None or len(StudyView.of(out).trials) > 3)
     assert process.poll() is None, (folder / "log").read_text()
     suspend_between_writes(process, out)
     yield SimpleNamespace(
@@ -73,8 +75,8 @@ def study(toys, tuner, tmp_path_factory):
 @pytest.fixture
 def finished(study):
     study.process.send_signal(signal.SIGCONT)
-    eventually(lambda: Findings.of(study.out).result)
-    return Findings.of(study.out)
+    eventually(lambda: StudyView.of(study.out).result)
+    return StudyView.of(study.out)
 
 
 def suspend_between_writes(process, out):
@@ -107,7 +109,7 @@ def type_in(page, key, text):
 
 
 def test_the_study_page_follows_a_running_study_and_keeps_its_zoom(study, page, tmp_path):
-    so_far = len(Findings.of(study.out).trials)
+    so_far = len(StudyView.of(study.out).trials)
     page.goto(study.url)
     expect(page.locator(".conclusion")).to_contain_text("Tuning target. Now: Searching by replay")
     expect(page.get_by_text("Phase 4 of 5: search")).to_be_visible()
@@ -121,7 +123,7 @@ def test_the_study_page_follows_a_running_study_and_keeps_its_zoom(study, page, 
     zoom = plot(page, "history").evaluate("plot => plot.layout.xaxis.range")
 
     study.process.send_signal(signal.SIGCONT)
-    result = eventually(lambda: Findings.of(study.out).result)
+    result = eventually(lambda: StudyView.of(study.out).result)
     expect(page.locator(".conclusion")).to_contain_text(headline(result))
     expect(metric(page, "Configs searched")).to_have_text(str(result.trials))
     expect(metric(page, "Measured speedup")).to_have_text(f"{result.speedup.value:.2f}x")
@@ -176,7 +178,7 @@ def test_what_if(study, finished, page):
     page.goto(f"{study.url}/what-if?draft=ngram&k=1:5,3:0")
     type_in(page, "amount", "6")
     config = finished.lead.replace(draft="ngram", k={1: 5, 3: 0})
-    rate = predictor.under(concurrency=6).predict(config).values["throughput"]
+    rate = predictor.with_load(concurrency=6).predict(config).values["throughput"]
     expect(page.locator(".conclusion")).to_contain_text(
         f"at 6 at a time, {label(config)} gives {rate:.4g} tokens/s"
     )
@@ -252,7 +254,7 @@ def test_a_measurement_shows_as_it_happens_and_redraws_no_chart(finished, page, 
         page.goto(url)
         expect(metric(page, "Measured speedup")).to_have_text("not yet")
         expect(plot(page, "history")).to_be_visible()
-        progress.status.live = Live(
+        progress.status.live = LiveFigures(
             config=CATEGORY, throughput=12.5, acceptance_rate=0.75, step_seconds=0.2
         )
         progress.status.finalists, progress.status.done = finished.finalists, 1

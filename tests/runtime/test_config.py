@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from pydantic import TypeAdapter, ValidationError
 
 from runtime import EngineConfig, UserError
-from runtime.config import DraftLength, Share
+from runtime.config import DraftLength, KvShare
 from runtime.units import Duration, Size, format_size
 
 CLEAN = (
@@ -74,7 +74,7 @@ def test_sizes_round_trip(size):
 
 
 @given(
-    st.sampled_from([Size, Duration, DraftLength, Share]),
+    st.sampled_from([Size, Duration, DraftLength, KvShare]),
     st.recursive(
         st.text("0123456789.,e-% gimsbh²") | st.floats() | st.integers() | st.booleans(),
         lambda inner: st.lists(inner) | st.dictionaries(st.text("012x") | st.integers(), inner),

@@ -34,7 +34,7 @@ def test_graphs_give_the_cpus_tokens(draft, depth, toys, base):
     )
     for _ in range(2):
         captures = engine.stream.captures
-        engine.scheduler.forget()
+        engine.scheduler.reset()
         assert outputs(engine, inputs, params) == wanted
     assert 0 < captures == engine.stream.captures
 

@@ -6,7 +6,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from runtime import Engine
-from runtime.execution.pacing import run_largest_step
+from runtime.execution.profiling import run_largest_step
 from runtime.execution.streams import Stream
 from runtime.sampling import methods
 from tests.helpers import counted, mixed_params, outputs, prompts
@@ -51,7 +51,7 @@ class GraphLike(Stream):
         with NoHostCalls(), NoHostOps():
             (phase if key is None else self.graphs.setdefault(key, phase))()
 
-    def forget(self):
+    def reset(self):
         self.graphs = {}
 
 
@@ -81,7 +81,7 @@ def test_the_padded_step_gives_the_plain_steps_tokens(knobs, toys, padded, engin
     engine = padded(**knobs | {"draft": getattr(toys, knobs["draft"], knobs["draft"])})
     got, counters = counted(engine, inputs, params)
     assert got == outputs(engine_with(), inputs, params)
-    engine.scheduler.forget()
+    engine.scheduler.reset()
     inputs = [[token + 1 for token in prompt] for prompt in inputs]  # new values, known shapes
     assert outputs(engine, inputs, params) == outputs(engine_with(), inputs, params)
     assert engine.stream.replays > 10
@@ -112,7 +112,7 @@ def test_the_memory_profiling_pass_runs_a_full_chunk(engine_with, monkeypatch):
     target = engine.library.target
     forward = target.forward
     monkeypatch.setattr(
-        target, "forward", lambda b, c, _: rows.append(len(b.slots)) or forward(b, c)
+        target, "forward", lambda b, c, _: rows.append(len(b.slot_mapping)) or forward(b, c)
     )
     run_largest_step(engine.config, target)
     assert rows == [2046]

@@ -19,7 +19,7 @@ from runtime.kernels.interface import Batch
 from runtime.parallel.step_input import Pool, StepInput
 from runtime.ports import free_port
 from tests.helpers import GREEDY, counted, eventually, mixed_params, outputs, prompts
-from tuner.store import yaml_text
+from tuner.storage.files import yaml_text
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
 
@@ -45,7 +45,7 @@ def sharded(base):
 def test_two_ranks_give_one_ranks_tokens(changes, sharded, engine_with, toys):
     single = engine_with(**{"draft": toys.draft} | changes)
     sharded.reconfigure(single.config.replace(tensor_parallel=2))
-    sharded.scheduler.forget()
+    sharded.scheduler.reset()
     inputs, params = prompts(9), mixed_params(9)
     tokens, counters = counted(sharded, inputs, params)
     assert tokens == outputs(single, inputs, params)

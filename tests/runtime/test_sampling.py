@@ -151,7 +151,7 @@ def test_greedy_requests_are_exact_beside_sampled_ones(method, toys, engine_with
     engine = engine_with(draft=toys.draft, verification=method)
     got = outputs(engine, inputs, params)
     assert got[::4] == wanted[::4]
-    engine.scheduler.forget()
+    engine.scheduler.reset()
     assert got == outputs(engine, inputs, params)  # a seed still repeats
 
 

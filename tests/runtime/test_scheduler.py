@@ -9,54 +9,54 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runtime import EngineConfig, SamplingParams
-from runtime.budget import Capacity, Footprint, divide
+from runtime.budget import Capacity, Footprint, divide_memory
 from runtime.errors import BudgetError
 from runtime.proposers.adaptive import PassCosts
 from runtime.request import Request
 from runtime.scheduler import Scheduler
-from runtime.step import Outcome, bucket, pack_chunks
+from runtime.step import StepOutput, bucket, pack_chunks
 from tests.conftest import ROOT, check_pools
 
 COSTS = PassCosts(lambda rows: max(rows, 12), lambda rows: 0.1 * max(rows, 3))
 
 
-class Ledger:
+class CheckingExecutor:
     """Stores, in place of KV, the whole prefix that each slot was computed from."""
 
     def __init__(self, rng, chunk):
-        self.rng, self.chunk, self.seats, self.kv = rng, chunk, {}, ({}, {})
+        self.rng, self.chunk, self.slots, self.kv = rng, chunk, {}, ({}, {})
         self.steps = []
 
-    def read(self, pool, lease, tokens, first, stop):
+    def read(self, pool, block_table, tokens, first, stop):
         for position in range(stop):
-            slot = lease.blocks[position // 16], position % 16
+            kv_slot = block_table.blocks[position // 16], position % 16
             if position >= first:
-                self.kv[pool][slot] = hash(tuple(tokens[: position + 1]))
-            assert self.kv[pool][slot] == hash(tuple(tokens[: position + 1]))
+                self.kv[pool][kv_slot] = hash(tuple(tokens[: position + 1]))
+            assert self.kv[pool][kv_slot] == hash(tuple(tokens[: position + 1]))
 
     def launch(self, step):
         catch_up = sum(max(w.draft_rows - 2 * bool(w.k), 0) for w in step)
-        assert sum(work.rows + work.k for work in step) + catch_up <= self.chunk
+        assert sum(scheduled.rows + scheduled.k for scheduled in step) + catch_up <= self.chunk
         self.steps.append(step)
         picked = []
-        for work in step:
-            request = work.request
-            if self.seats.get(request.seat, (None,))[0] != (request, work.epoch):
-                self.seats[request.seat] = (request, work.epoch), list(request.tokens)
-            tokens = self.seats[request.seat][1]
-            length, accepted = len(tokens), self.rng.randint(0, work.k)
+        for scheduled in step:
+            request = scheduled.request
+            if self.slots.get(request.slot, (None,))[0] != (request, scheduled.epoch):
+                self.slots[request.slot] = (request, scheduled.epoch), list(request.tokens)
+            tokens = self.slots[request.slot][1]
+            length, accepted = len(tokens), self.rng.randint(0, scheduled.k)
             truth = [position % 7 for position in range(length, length + accepted + 1)]
-            drafted = tokens + truth[:-1] + [99] * (work.k - accepted)
-            if work.draft_rows:
-                first = length - work.draft_behind
-                stop = first + work.draft_rows + max(work.depth - 1, 0)
+            drafted = tokens + truth[:-1] + [99] * (scheduled.k - accepted)
+            if scheduled.draft_rows:
+                first = length - scheduled.draft_uncomputed
+                stop = first + scheduled.draft_rows + max(scheduled.depth - 1, 0)
                 self.read(1, request.draft, drafted, first, stop)
-            first = length - work.behind
-            self.read(0, request.target, drafted, first, first + work.rows + work.k)
-            if work.rows == work.behind:
+            first = length - scheduled.uncomputed
+            self.read(0, request.target, drafted, first, first + scheduled.rows + scheduled.k)
+            if scheduled.rows == scheduled.uncomputed:
                 tokens += truth
                 picked.append(truth)
-        return lambda: Outcome(picked, (0, 0, 0), 1, {})
+        return lambda: StepOutput(picked, (0, 0, 0), 1, {})
 
     def lookup(self, request, k):
         return self.rng.randint(0, 5), [0] * k
@@ -65,7 +65,9 @@ class Ledger:
 def scheduler_for(rng, target_blocks, draft_blocks, overlap=False, **knobs):
     config = EngineConfig(target="t", **{"draft": "d", **knobs})
     capacity = Capacity(0, 0, 0, target_blocks, draft_blocks, target_blocks * 16, 90)
-    return Scheduler(config, capacity, time, Ledger(rng, config.prefill_chunk), overlap, COSTS)
+    return Scheduler(
+        config, capacity, time, CheckingExecutor(rng, config.prefill_chunk), overlap, COSTS
+    )
 
 
 @given(
@@ -115,7 +117,7 @@ def test_k_shrinks_to_fit_the_chunk_and_prefill_keeps_half():
         scheduler.add(Request([token], SamplingParams(max_tokens=80)))
     scheduler.step()
     scheduler.step()
-    assert [work.k for work in scheduler.executor.steps[-1]] == [5] * 4
+    assert [scheduled.k for scheduled in scheduler.executor.steps[-1]] == [5] * 4
     scheduler.add(Request([9] * 100, SamplingParams(max_tokens=1)))
     scheduler.step()
     assert [(w.rows, w.k) for w in scheduler.executor.steps[-1]] == [(1, 2)] * 4 + [(12, 0)]
@@ -152,7 +154,7 @@ def test_no_split_exceeds_the_budget(memory, share, verify_chunk, block_bytes):
     )
     target, draft = (Footprint(5000, size, 100, 2048) for size in block_bytes)
     try:
-        capacity = divide(config, target, draft)
+        capacity = divide_memory(config, target, draft)
     except BudgetError:
         return
     kv = capacity.target_blocks * target.block_bytes + capacity.draft_blocks * draft.block_bytes

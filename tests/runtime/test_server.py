@@ -18,7 +18,7 @@ from runtime.errors import OverloadError
 from runtime.ports import bind, free_port
 from runtime.server.app import MAX_BODY_BYTES, create_app
 from tests.helpers import GREEDY, eventually
-from tuner.store import yaml_text
+from tuner.storage.files import yaml_text
 
 CHAT = [{"role": "user", "content": "Hello there"}]
 LONG = {"prompt": "x", "max_tokens": 1000, "ignore_eos": True, "temperature": 0}

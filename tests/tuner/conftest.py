@@ -2,27 +2,27 @@ from types import SimpleNamespace
 
 import pytest
 
-from tuner.builtin.testbed import Testbed
+from tuner.backends.builtin.worker import BuiltinWorker
+from tuner.config.study import Workload
 from tuner.replay.costs import CostModel
 from tuner.replay.record import Record
 from tuner.replay.simulator import Simulator
-from tuner.spec import Workload
 from tuner.workload.corpus import build_corpus
 from tuner.workload.prompts import PACKAGED, sample_prompts
 
 
 @pytest.fixture(scope="session")
-def testbed(base, toys):
-    testbed = Testbed(base, [toys.draft, toys.useless], 512)
-    testbed.load()
-    return testbed
+def worker(base, toys):
+    worker = BuiltinWorker(base, [toys.draft, toys.useless], 512)
+    worker.load()
+    return worker
 
 
 @pytest.fixture(scope="session")
-def recorded(testbed, toys):
+def recorded(worker, toys):
     """Ten prompts on the toy models, greedy and seeded, some of which stop early."""
     workload = Workload(max_tokens=40, record=10)
-    corpus = build_corpus(sample_prompts(PACKAGED, 0), workload, testbed.tokenizer, 1024, 0)
+    corpus = build_corpus(sample_prompts(PACKAGED, 0), workload, worker.tokenizer, 1024, 0)
     kinds = [
         {},
         {"temperature": 0.9},
@@ -31,16 +31,16 @@ def recorded(testbed, toys):
     prompts = corpus.recorded
     for index, prompt in enumerate(prompts):
         prompt.params = prompt.params.replace(**kinds[index % 3])
-    answers = testbed.answer(prompts, 16)
+    answers = worker.answer(prompts, 16)
     assert any(answer.stopped for answer in answers)
     drafts = toys.draft, toys.useless
     guesses = {
-        draft: [testbed.guess(draft, *pair) for pair in zip(prompts, answers, strict=True)]
+        draft: [worker.guess(draft, *pair) for pair in zip(prompts, answers, strict=True)]
         for draft in drafts
     }
-    timings = [t for draft in ("none", *drafts) for t in testbed.profile(draft, prompts[1].params)]
-    costs = CostModel.fit(timings, testbed.padded)
+    timings = [t for draft in ("none", *drafts) for t in worker.profile(draft, prompts[1].params)]
+    costs = CostModel.fit(timings, worker.padded)
     simulator = Simulator(
-        Record(prompts, answers, guesses), costs, testbed.footprints, testbed.overlaps
+        Record(prompts, answers, guesses), costs, worker.footprints, worker.overlaps
     )
     return SimpleNamespace(workload=workload, prompts=prompts, simulator=simulator)

@@ -7,8 +7,8 @@ from ruamel.yaml import YAML
 
 from tests.tuner.worlds import finished_study, world
 from tuner.engines import ENGINES
-from tuner.export import builtin_text, export_text
-from tuner.k_schedule import speedup_at, with_safe_schedule
+from tuner.report.exports import export_file
+from tuner.search.k_schedule import speedup_at, with_safe_schedule
 
 read = YAML(typ="safe").load
 
@@ -43,15 +43,15 @@ def test_a_later_look_lowers_k_only_past_the_batches_that_were_measured():
 def test_a_pinned_k_stays_and_its_header_says_where_it_loses(search, tmp_path):
     predictor = world(search=search)
     fixed = predictor.base.replace(draft="d", k=7)
-    text = builtin_text(finished_study(tmp_path, predictor, fixed, trials=2), fixed)
+    _, text = export_file(finished_study(tmp_path, predictor, fixed, trials=2), "builtin", fixed)
     assert read(text)["k"] == 7
     assert "predicted to lose to no speculation from a batch of 5" in text
 
 
 def test_every_engine_gets_a_schedule_or_the_batch_from_which_it_loses(tmp_path):
     predictor = world()
-    findings = finished_study(tmp_path, predictor, predictor.base.replace(draft="d", k=7))
-    texts = {name: export_text(findings, adapter) for name, adapter in ENGINES.items()}
+    view = finished_study(tmp_path, predictor, predictor.base.replace(draft="d", k=7))
+    texts = {name: export_file(view, name)[1] for name in ENGINES}
     for name in ("vllm", "aphrodite"):
         ranges = read(texts[name])["speculative-config"]["num_speculative_tokens_per_batch_size"]
         assert (ranges[0], ranges[-1][1:]) == ([1, 1, 7], [128, 0])

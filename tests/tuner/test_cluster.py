@@ -9,15 +9,16 @@ import pytest
 from runtime import UserError
 from tests.helpers import eventually
 from tests.services import postgres, ray_cluster
-from tuner import progress
-from tuner.cluster.session import worker_shape
-from tuner.commands.run import RunOptions, run_study
-from tuner.hardware import core_count
+from tuner.backends.hardware import core_count
+from tuner.backends.ray.cluster import worker_shape
+from tuner.commands.options import RunOptions
+from tuner.commands.run import run_study
+from tuner.config.engine import ClusterSettings
 from tuner.measure.rounds import Measurements
-from tuner.placement import Cluster
-from tuner.report.findings import Findings
 from tuner.report.html import write_report
-from tuner.store import StudyFolder, yaml_text
+from tuner.report.view import StudyView
+from tuner.storage.files import yaml_text
+from tuner.storage.folder import StudyFolder
 
 PASSWORD = "tr0ub4dor"
 
@@ -42,7 +43,7 @@ def write_study(folder, toys, **changes):
 
 def measurements_of(out):
     folder = StudyFolder(out)
-    status = folder.read(progress.FILE, progress.Status)
+    status = folder.status()
     stored = status and folder.read(f"studies/{status.study}/rounds.json", Measurements)
     return stored or Measurements()
 
@@ -51,7 +52,8 @@ def actors(node):
     found = []
     for process in node.children(recursive=True):
         with suppress(psutil.Error):
-            found += [process] * "".join(process.cmdline()).startswith("ray::Actor")
+            if "".join(process.cmdline()).startswith("ray::Actor"):
+                found.append(process)
     return found
 
 
@@ -102,12 +104,12 @@ def test_losing_a_worker_and_then_the_driver_loses_no_round(toys, storage, tuner
         assert final.rounds[: len(later.rounds)] == later.rounds
     else:
         assert "the engine or its speed has changed" in said
-    for index, candidate in enumerate(final.candidates):
+    for index, finalist in enumerate(final.finalists):
         answers = 4 * sum(index in each.runs for each in final.rounds)
-        assert candidate.equality.identical == (answers if candidate.speculative else 0)
+        assert finalist.equality.identical == (answers if finalist.speculates else 0)
 
     assert not (out / "study.db").exists()
-    assert len(Findings.of(out).trials) >= 12
+    assert len(StudyView.of(out).trials) >= 12
     write_report(out, out / "report.html", with_text=True)
     files = (file.read_bytes() for file in out.rglob("*") if file.is_file())
     assert PASSWORD.encode() not in said.encode() + b"".join(files)
@@ -134,14 +136,14 @@ def test_ray_local_runs_a_study_that_searches_the_ranks(toys, tuner, tmp_path):
     driver = tuner("run", path, "--out", tmp_path / "out", "--ray", "local")
     said = driver.communicate(timeout=600)[0]
     assert driver.returncode == 0, said
-    findings = Findings.of(tmp_path / "out")
-    assert set(findings.trials["tensor_parallel"]) == {"1", "2"}
+    view = StudyView.of(tmp_path / "out")
+    assert set(view.trials["tensor_parallel"]) == {"1", "2"}
     one, two = (
-        findings.predictor.simulator.capacity(findings.predictor.base.replace(tensor_parallel=n))
+        view.predictor.simulator.capacity(view.predictor.base.replace(tensor_parallel=n))
         for n in (1, 2)
     )
     assert two.target_blocks // 2 == one.target_blocks
-    assert "tensor_parallel" in [effect.knob for effect in findings.result.knobs]
+    assert "tensor_parallel" in [effect.knob for effect in view.result.knobs]
 
 
 @pytest.mark.parametrize(
@@ -153,4 +155,4 @@ def test_ray_local_runs_a_study_that_searches_the_ranks(toys, tuner, tmp_path):
     ],
 )
 def test_workers_divide_the_nodes(nodes, wanted, ranks, shape):
-    assert tuple(dict(worker_shape(nodes, Cluster(**wanted), ranks)).values()) == shape
+    assert tuple(dict(worker_shape(nodes, ClusterSettings(**wanted), ranks)).values()) == shape

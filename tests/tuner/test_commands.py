@@ -11,15 +11,16 @@ from runtime import Engine, EngineConfig, UserError
 from runtime.ports import free_port
 from runtime.sampling import methods
 from tests.helpers import GREEDY, eventually
-from tuner import progress, store
-from tuner.builtin import equality
-from tuner.builtin.study import BuiltinRun
-from tuner.builtin.testbed import Testbed as Bed
+from tuner.backends.builtin import equality
+from tuner.backends.builtin.backend import BuiltinBackend
+from tuner.backends.builtin.worker import BuiltinWorker
 from tuner.commands.bench import bench_config
-from tuner.commands.run import RunOptions, run_study
+from tuner.commands.options import RunOptions
+from tuner.commands.run import run_study
 from tuner.commands.verify import verify_config
-from tuner.store import StudyFolder, yaml_text
-from tuner.trials import read_trials
+from tuner.search.trials import read_trials
+from tuner.storage.files import replace_file, yaml_text
+from tuner.storage.folder import StudyFolder
 
 
 @pytest.fixture
@@ -44,7 +45,7 @@ def study_file(toys, tmp_path):
 
 
 def status(out):
-    return StudyFolder(out).read(progress.FILE, progress.Status)
+    return StudyFolder(out).status()
 
 
 def stamps(out, kind="*"):
@@ -52,7 +53,7 @@ def stamps(out, kind="*"):
 
 
 def test_a_study_ends_with_a_measured_winner_that_serves(study_file, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(BuiltinRun, "_probe", lambda _: 0.1)  # The machine keeps its speed.
+    monkeypatch.setattr(BuiltinBackend, "probe", lambda _: 0.1)  # The machine keeps its speed.
     out = tmp_path / "out"
     assert run_study(study_file(price_per_hour=2), out, RunOptions()) == 0
     result = json.loads((out / "result.json").read_text())
@@ -74,7 +75,7 @@ def test_a_study_ends_with_a_measured_winner_that_serves(study_file, tmp_path, c
     unconfirmed = result["verdict"] == "unconfirmed"
     assert ("Next: raise `search" if unconfirmed else f"Next: tuner serve {out}/tuned.yaml") in said
     assert "95% interval" in said
-    assert "verify_chunk: 256 (never bound" in said
+    assert "verify_chunk: 256 (no value is predicted to matter" in said
 
     # A new SLO, load and search space reuse records and profiles, and start their own trials.
     before = stamps(out, "profile")
@@ -155,10 +156,10 @@ def test_a_budget_that_ends_first_is_unconfirmed_and_each_run_gets_further(study
 
 
 def test_a_full_disk_is_a_clear_error_that_loses_nothing(tmp_path):
-    store.replace_file(tmp_path / "result.json", b"old")
+    replace_file(tmp_path / "result.json", b"old")
     (tmp_path / ".result.json.partial").symlink_to("/dev/full")
     with pytest.raises(UserError, match="No space left"):
-        store.replace_file(tmp_path / "result.json", b"new")
+        replace_file(tmp_path / "result.json", b"new")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
 
 
@@ -215,12 +216,12 @@ def test_verify_passes_checks_a_floor_and_finds_a_fault(config_file, toys, capsy
     assert first["margin"] > 100 * first["tolerance"]
 
 
-def test_a_near_tie_is_told_from_a_fault_by_the_dtype(base, testbed):
+def test_a_near_tie_is_told_from_a_fault_by_the_dtype(base, worker):
     """A bias brings the runner-up to 0.05 of the winner: rounding in bf16, and not in fp32."""
     asked = GREEDY.replace(max_tokens=1, logprobs=2, logprobs_mode="raw_logits")
-    rough = Bed(base.replace(dtype="bfloat16"), [], 64)
+    rough = BuiltinWorker(base.replace(dtype="bfloat16"), [], 64)
     rough.load()
-    for engine, fault in ((testbed.engine, True), (rough.engine, False)):
+    for engine, fault in ((worker.engine, True), (rough.engine, False)):
         (first, high), (second, low) = engine.generate([[1, 2]], asked)[0].reports[0].top
         close = GREEDY.replace(logit_bias={second: high - low - 0.05})
         difference = equality.compare(engine, [1, 2], close, [first], [second])

@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runtime import EngineConfig, UserError
+from tuner.backends.external.setup import base_file
+from tuner.config.study import Study
 from tuner.engines import LAUNCHABLE
 from tuner.engines.files import BaseFile
-from tuner.outside.setup import base_file
-from tuner.spec import Study
 
 PLAIN = EngineConfig(target="/m.gguf", prefill_chunk=2048)
 LLAMA = LAUNCHABLE["llama.cpp"]

@@ -12,14 +12,14 @@ from tuner.commands.export import export_study
 from tuner.engines import ENGINES
 from tuner.engines.adapter import Export
 from tuner.engines.files import fresh_file
-from tuner.export import export_text
+from tuner.report.exports import export_file
 from tuner.report.trial_table import trials_csv
 
 read = YAML(typ="safe").load
 
 
 @pytest.fixture(scope="module")
-def findings(tmp_path_factory):
+def view(tmp_path_factory):
     predictor = world()
     best = predictor.base.replace(draft="d", k={1: 5, 8: 2, 32: 0}, prefill_chunk=128)
     return finished_study(tmp_path_factory.mktemp("study"), predictor, best)
@@ -38,8 +38,8 @@ def run_script(script, folder):
 
 
 @pytest.mark.parametrize("engine", ["vllm", "aphrodite"])
-def test_vllm_takes_the_schedule_as_ranges_and_pins_revisions(engine, findings):
-    exported = read(export_text(findings, ENGINES[engine]))
+def test_vllm_takes_the_schedule_as_ranges_and_pins_revisions(engine, view):
+    exported = read(export_file(view, engine)[1])
     assert exported["speculative-config"] == {
         "method": "draft_model",
         "model": "d",
@@ -54,35 +54,35 @@ def test_vllm_takes_the_schedule_as_ranges_and_pins_revisions(engine, findings):
     )
 
 
-def test_tensorrt_takes_the_schedule_by_upper_bounds(findings):
-    speculation = read(export_text(findings, ENGINES["trtllm"]))["speculative_config"]
+def test_tensorrt_takes_the_schedule_by_upper_bounds(view):
+    speculation = read(export_file(view, "trtllm")[1])["speculative_config"]
     assert (speculation["max_draft_len"], speculation["draft_len_schedule"]) == (
         5,
         {7: 5, 31: 2, 128: 0},
     )
 
 
-def test_an_engine_without_schedules_gets_the_best_fixed_k_and_is_told(findings, tmp_path):
-    text = export_text(findings, ENGINES["sglang"])
+def test_an_engine_without_schedules_gets_the_best_fixed_k_and_is_told(view, tmp_path):
+    text = export_file(view, "sglang")[1]
     assert "Left out, as sglang lacks them: this k schedule" in text
     assert [
         read(text)[f"speculative-{key}"] for key in ("num-steps", "eagle-topk", "num-draft-tokens")
     ] == [7, 1, 8]
-    arguments = " ".join(run_script(export_text(findings, ENGINES["llama.cpp"]), tmp_path))
+    arguments = " ".join(run_script(export_file(view, "llama.cpp")[1], tmp_path))
     assert "--spec-type draft-simple --spec-draft-n-max 7 --model-draft d.gguf" in arguments
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_no_speculation_is_exported_switched_off(engine, findings):
-    text = export_text(findings, ENGINES[engine], findings.predictor.base)
+def test_no_speculation_is_exported_switched_off(engine, view):
+    text = export_file(view, engine, view.predictor.base)[1]
     assert not [line for line in text.splitlines() if "spec" in line and not line.startswith("#")]
 
 
-def test_an_export_not_measured_on_its_engine_needs_the_flag(findings, tmp_path):
+def test_an_export_not_measured_on_its_engine_needs_the_flag(view, tmp_path):
     with pytest.raises(UserError, match="--unverified"):
-        export_study(findings.folder.path, "vllm", tmp_path / "v.yaml", unverified=False)
+        export_study(view.folder.path, "vllm", tmp_path / "v.yaml", unverified=False)
     assert not (tmp_path / "v.yaml").exists()
-    export_study(findings.folder.path, "VLLM", tmp_path / "v.yaml", unverified=True)
+    export_study(view.folder.path, "VLLM", tmp_path / "v.yaml", unverified=True)
     assert "Measured on made up" in (tmp_path / "v.yaml").read_text()
 
 

@@ -16,8 +16,8 @@ from runtime.ports import free_port
 from tests.tuner.worlds import finished_study, world
 from tuner.commands.dry_run import dry_run
 from tuner.commands.init import init_study
-from tuner.commands.run import RunOptions
-from tuner.spec import Study
+from tuner.commands.options import RunOptions
+from tuner.config.study import Study
 
 
 @pytest.fixture

@@ -12,9 +12,9 @@ from tests.helpers import eventually
 from tests.services import program, prometheus
 from tests.tuner.worlds import finished_study, world
 from tuner.commands.monitoring import write_monitoring
-from tuner.commands.watch import look_once
-from tuner.store import yaml_text
-from tuner.watch.scrape import Source
+from tuner.engines.metrics import MetricsSource
+from tuner.storage.files import yaml_text
+from tuner.watch.polling import scrape_once
 
 ALERTS = "AcceptanceDrift SpeculationLosing SpeculationOff LoadDrift SloMissed_ttft_p95 KvCacheFull"
 
@@ -109,7 +109,7 @@ def test_prometheus_scrapes_our_server_and_every_panel_has_data(base, toys, tmp_
         assert len(empty) == 13
         eventually(all_answer)
         promtool("check", "metrics", input=httpx.get(f"{server.url}/metrics").text)
-        direct, relayed = Source(server.url, False, None), Source(url, True, None)
-        wanted = look_once([direct], None).acceptance_by_position
-        assert eventually(lambda: look_once([relayed], None).acceptance_by_position == wanted)
+        direct, relayed = MetricsSource(server.url, False, None), MetricsSource(url, True, None)
+        wanted = scrape_once([direct], None).acceptance_by_position
+        assert eventually(lambda: scrape_once([relayed], None).acceptance_by_position == wanted)
         assert wanted[0] > 0

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from tests.helpers import eventually
-from tuner.processes import child_process
+from tuner.backends.processes import child_process
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux signals a parent's death")

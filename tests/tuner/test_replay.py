@@ -6,26 +6,26 @@ import pytest
 
 from tests.conftest import ROOT
 from tests.tuner.worlds import COSTS, world
+from tuner.config.study import Load
+from tuner.measure.scoring import queue_growth
 from tuner.replay.costs import CostModel, StepLoad, Timing
-from tuner.scoring import queue_growth
-from tuner.spec import Load
-from tuner.workload.traffic import make_window
+from tuner.workload.windows import make_window
 
 
-def both(testbed, recorded, concurrency, size=14, **knobs):
+def both(worker, recorded, concurrency, size=14, **knobs):
     """The counters of the engine and of replay. Some prompts are used twice."""
-    config = testbed.base.replace(**knobs)
+    config = worker.base.replace(**knobs)
     window = make_window(
         Load("concurrency", concurrency), recorded.workload, recorded.prompts, 1024, size, 0, 0
     )
-    return testbed.measure(config, window).counters, recorded.simulator.run(config, window).counters
+    return worker.measure(config, window).counters, recorded.simulator.run(config, window).counters
 
 
 @pytest.mark.parametrize("concurrency", [1, 5])
 @pytest.mark.parametrize("k", [1, 6, {1: 4, 3: 0}])
 @pytest.mark.parametrize("draft", ["draft", "useless", "ngram", "suffix"])
-def test_replay_gives_exactly_the_engines_counters(draft, k, concurrency, testbed, recorded, toys):
-    real, replayed = both(testbed, recorded, concurrency, draft=getattr(toys, draft, draft), k=k)
+def test_replay_gives_exactly_the_engines_counters(draft, k, concurrency, worker, recorded, toys):
+    real, replayed = both(worker, recorded, concurrency, draft=getattr(toys, draft, draft), k=k)
     assert real == replayed
     assert real.drafts
 
@@ -42,18 +42,18 @@ def test_replay_gives_exactly_the_engines_counters(draft, k, concurrency, testbe
     ],
     ids=str,
 )
-def test_each_knob_moves_the_engine_and_replay_together(change, counter, testbed, recorded, toys):
+def test_each_knob_moves_the_engine_and_replay_together(change, counter, worker, recorded, toys):
     knobs = {"draft": toys.draft, "k": 5, "memory": "1300KiB", "verify_chunk": 32}
-    before, after = (both(testbed, recorded, 6, **knobs | each) for each in ({}, change))
+    before, after = (both(worker, recorded, 6, **knobs | each) for each in ({}, change))
     assert before[0] == before[1]
     assert after[0] == after[1]
     assert getattr(before[0], counter) != getattr(after[0], counter)
 
 
-def test_the_hybrid_replays_exactly_and_trees_closely(testbed, recorded, toys):
-    real, replayed = both(testbed, recorded, 3, draft=toys.draft, k=5, copy_from=2)
+def test_the_hybrid_replays_exactly_and_trees_closely(worker, recorded, toys):
+    real, replayed = both(worker, recorded, 3, draft=toys.draft, k=5, copy_from=2)
     assert real == replayed
-    real, replayed = both(testbed, recorded, 3, draft=toys.draft, k=6, tree_depth=4)
+    real, replayed = both(worker, recorded, 3, draft=toys.draft, k=6, tree_depth=4)
     assert real.request_steps == pytest.approx(replayed.request_steps, rel=0.05)
 
 
@@ -82,29 +82,29 @@ def test_k_auto_follows_a_shift_in_traffic():
     assert min(drafted[9:]) > 35
 
 
-def test_a_reused_prompt_hits_the_cache_only_in_the_prefix_it_shares(testbed, recorded):
-    real, _ = both(testbed, recorded, 1, size=30)
+def test_a_reused_prompt_hits_the_cache_only_in_the_prefix_it_shares(worker, recorded):
+    real, _ = both(worker, recorded, 1, size=30)
     assert real.cached_tokens <= 3 * sum(prompt.shared for prompt in recorded.prompts)
-    assert both(testbed, recorded, 1, size=30)[0] == real  # nothing is left from the run before
+    assert both(worker, recorded, 1, size=30)[0] == real  # nothing is left from the run before
 
 
 @pytest.mark.parametrize("method", ["ratio", "block"])
-def test_independent_methods_replay_in_distribution(method, testbed, recorded, toys):
+def test_independent_methods_replay_in_distribution(method, worker, recorded, toys):
     prompts = [p for p in recorded.prompts if p.params.temperature == 0.9]
     hot = [
         type(p)(p.tokens, p.params.replace(seed=s, temperature=2, ignore_eos=True), "all", 0)
         for s in range(20)
         for p in prompts
     ]
-    answers = testbed.answer(hot, 16)
-    guesses = [testbed.guess(toys.draft, *pair) for pair in zip(hot, answers, strict=True)]
+    answers = worker.answer(hot, 16)
+    guesses = [worker.guess(toys.draft, *pair) for pair in zip(hot, answers, strict=True)]
     simulator = recorded.simulator
     record = type(simulator.record)(hot, answers, {toys.draft: guesses})
     simulator = type(simulator)(record, simulator.costs, simulator.footprints, simulator.overlap)
-    config = testbed.base.replace(draft=toys.draft, k=5, verification=method)
+    config = worker.base.replace(draft=toys.draft, k=5, verification=method)
     window = make_window(Load("concurrency", 30), recorded.workload, hot, 1024, len(hot), 0, 0)
     real, replayed = (
-        testbed.measure(config, window).counters,
+        worker.measure(config, window).counters,
         simulator.run(config, window).counters,
     )
     rates = [counters.accepted_tokens / counters.draft_tokens for counters in (real, replayed)]
@@ -173,5 +173,5 @@ def test_failing_a_request_that_the_baseline_serves_is_infeasible():
 
 
 def test_replay_imports_no_torch():
-    code = "import sys, tuner.replay.predictor, tuner.insights; assert 'torch' not in sys.modules"
+    code = "import sys, tuner.search.predictor, tuner.search.predictions; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)

@@ -13,16 +13,18 @@ import pytest
 from runtime import EngineConfig, UserError
 from runtime.models.checkpoint import Checkpoint
 from tests.conftest import ROOT
-from tuner.builtin.study import BuiltinRun
-from tuner.builtin.testbed import Testbed as Bed
+from tuner.backends.builtin.backend import BuiltinBackend
+from tuner.backends.builtin.worker import BuiltinWorker
 from tuner.commands.export import export_study
 from tuner.commands.monitoring import write_monitoring
-from tuner.commands.run import RunOptions, run_study
+from tuner.commands.options import RunOptions
+from tuner.commands.run import run_study
 from tuner.measure.loop import ConfirmLoop
 from tuner.report.html import write_report
-from tuner.runs import Served
-from tuner.store import StudyFolder, yaml_text
-from tuner.trials import read_trials
+from tuner.search.trials import read_trials
+from tuner.storage.files import yaml_text
+from tuner.storage.folder import StudyFolder
+from tuner.workload.runs import Served
 
 FORMAT_1 = Path(__file__).with_name("format-1")  # Both were made by commit 2e90038.
 
@@ -53,17 +55,17 @@ class Folder:
 
 @pytest.fixture
 def folder(toys, tmp_path, monkeypatch):
-    made, measure = Folder(toys, tmp_path), Bed.measure
+    made, measure = Folder(toys, tmp_path), BuiltinWorker.measure
 
-    def by_steps(testbed, config, window):
-        run = measure(testbed, config, window)
+    def by_steps(worker, config, window):
+        run = measure(worker, config, window)
         scale = 0.001 * run.counters.steps / run.seconds
         run.served = [Served(*(at * scale for at in each[:3]), each.tokens) for each in run.served]
         run.seconds *= scale
         return run
 
-    monkeypatch.setattr(Bed, "measure", by_steps)
-    monkeypatch.setattr(BuiltinRun, "_probe", lambda _: made.probe)
+    monkeypatch.setattr(BuiltinWorker, "measure", by_steps)
+    monkeypatch.setattr(BuiltinBackend, "probe", lambda _: made.probe)
     return made
 
 
@@ -113,16 +115,16 @@ def test_asking_for_more_gives_more(folder):
 
 
 def test_a_pause_in_a_round_is_dropped_redone_and_counted(folder, monkeypatch):
-    measure, pauses = Bed.measure, [55]
+    measure, pauses = BuiltinWorker.measure, [55]
 
-    def paused(testbed, config, window):
-        run = measure(testbed, config, window)
+    def paused(worker, config, window):
+        run = measure(worker, config, window)
         if pauses:
             run.seconds += pauses.pop()
             run.served[-1] = run.served[-1]._replace(finished=run.seconds)
         return run
 
-    monkeypatch.setattr(Bed, "measure", paused)
+    monkeypatch.setattr(BuiltinWorker, "measure", paused)
     result = folder.run(budget="60s")
     assert (result.verdict, result.speedup.high < 5) == ("speculate", True)
     assert "Dropped and measured again" in notes(result)
@@ -143,7 +145,7 @@ def test_a_finished_result_outlives_runs_that_fail_stop_or_measure_nothing(
     files = folder.published()
     for where in ("answer", "measure"):
         with monkeypatch.context() as patch:
-            patch.setattr(Bed, where, interrupt)
+            patch.setattr(BuiltinWorker, where, interrupt)
             folder.run(seed=1)
         assert (folder.status, folder.published()) == (130, files)
     folder.run(seed=2, budget="1ms")
@@ -152,7 +154,7 @@ def test_a_finished_result_outlives_runs_that_fail_stop_or_measure_nothing(
     assert "the study was interrupted before a round" in said
     assert said.count("stay as they were") == 3
 
-    monkeypatch.setattr(Bed, "answer", refuse)
+    monkeypatch.setattr(BuiltinWorker, "answer", refuse)
     with pytest.raises(UserError, match="Refused"):
         folder.run(seed=3)
     assert (folder.published(), folder.store.result()) == (files, finished)
@@ -234,12 +236,16 @@ def stored(request, toys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setattr(Checkpoint, "revision", property(lambda x: result.revisions[x.name]))
-    monkeypatch.setattr("tuner.builtin.testbed.describe_hardware", lambda _: result.hardware)
-    monkeypatch.setattr("tuner.builtin.testbed.version", result.versions.get)
-    monkeypatch.setattr("tuner.outside.testbed.gpus", lambda _: [])
-    monkeypatch.setattr("tuner.outside.testbed.core_count", lambda: 2)
-    monkeypatch.setattr("tuner.outside.testbed.processor_name", lambda: result.hardware[:-9])
-    monkeypatch.setattr("tuner.outside.setup._model_config", lambda *_: {})
+    monkeypatch.setattr(
+        "tuner.backends.builtin.worker.describe_hardware", lambda _: result.hardware
+    )
+    monkeypatch.setattr("tuner.backends.builtin.worker.version", result.versions.get)
+    monkeypatch.setattr("tuner.backends.external.worker.gpus", lambda _: [])
+    monkeypatch.setattr("tuner.backends.external.worker.core_count", lambda: 2)
+    monkeypatch.setattr(
+        "tuner.backends.external.worker.processor_name", lambda: result.hardware[:-9]
+    )
+    monkeypatch.setattr("tuner.backends.external.setup._model_config", lambda *_: {})
     return path
 
 

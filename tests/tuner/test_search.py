@@ -4,20 +4,21 @@ import optuna
 import pytest
 
 from tests.tuner.worlds import world
-from tuner.insights import max_rate, overload_notes
-from tuner.search import Search
-from tuner.shortlist import Shortlist
-from tuner.space import Space
-from tuner.store import StudyFolder
-from tuner.trials import read_trials
+from tuner.backends.registry import backend_for
+from tuner.search.optimizer import Search
+from tuner.search.predictions import max_rate, overload_notes
+from tuner.search.shortlist import Shortlist
+from tuner.search.space import Space
+from tuner.search.trials import read_trials
+from tuner.storage.folder import StudyFolder
 
 
-def searched(tmp_path, predictor, trials=40, batch=1):
+def searched(tmp_path, predictor, trials=40, batch=1, reach=0.9):
     space = Space(predictor.study, predictor.base, batch, sampled=False)
     search = Search(StudyFolder(tmp_path), "s", space, predictor)
-    search.run(trials, lambda: True)
+    search.run(trials)
     shortlist = Shortlist(space, predictor)
-    return search, shortlist, shortlist.finalists(list(search.tried.values()), 2)
+    return search, shortlist, shortlist.finalists(list(search.tried.values()), 2, reach)
 
 
 def test_knobs_that_never_bind_keep_their_defaults(tmp_path):
@@ -35,13 +36,14 @@ def test_knobs_that_never_bind_keep_their_defaults(tmp_path):
 
 
 @pytest.mark.parametrize(("engine", "runner_up"), [("builtin", "d"), ("vllm", "ngram")])
-def test_an_outside_engine_measures_a_draft_from_further_behind(engine, runner_up, tmp_path):
+def test_an_external_engine_measures_a_draft_from_further_behind(engine, runner_up, tmp_path):
     """Each answer quotes its prompt four times, so that a lookup drafts and gains a little."""
     predictor = world(match=0.4, engine=engine, search={"draft": ["d", "ngram"]})
     record = predictor.simulator.record
     for prompt, answer in zip(record.prompts, record.answers, strict=True):
         answer.tokens[:12] = [prompt.tokens[i + j] for i in (0, 5, 10, 15) for j in range(3)]
-    _, _, (_, best, second) = searched(tmp_path, predictor)
+    reach = backend_for(predictor.study).finalist_reach
+    _, _, (_, best, second) = searched(tmp_path, predictor, reach=reach)
     assert (best["draft"], second["draft"]) == ("d", runner_up)
 
 
@@ -104,12 +106,12 @@ def test_several_objectives_give_a_front_however_few_trials_the_sampler_keeps(
     most_shown, tmp_path, monkeypatch
 ):
     for name, value in {"_MOST_SHOWN": most_shown, "_LEADERS": 1, "_SAMPLED": 1}.items():
-        monkeypatch.setattr(f"tuner.search.{name}", value)
+        monkeypatch.setattr(f"tuner.search.optimizer.{name}", value)
     study = {"objective": ["throughput", "latency"], "workload": {"concurrency": 12}}
     search, shortlist, _ = searched(tmp_path, world(prompt_tokens=100, **study))
-    front = [shortlist.score(choices).values for choices in search.front()]
+    front = [shortlist.score(knobs).values for knobs in search.front()]
     assert front
-    for other in (shortlist.score(choices).values for choices in search.tried.values()):
+    for other in (shortlist.score(knobs).values for knobs in search.tried.values()):
         assert not any(
             other["throughput"] > x["throughput"] and other["latency"] < x["latency"] for x in front
         )

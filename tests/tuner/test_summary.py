@@ -3,8 +3,9 @@
 import pytest
 
 from runtime import EngineConfig
-from tuner.report.summary import header, summary
-from tuner.result import Finalist, Interval, Result
+from tuner.report.exports import header
+from tuner.report.summary import summary
+from tuner.storage.result import FinalistResult, Interval, Result
 from tuner.study.notes import prediction_notes
 
 PLAIN = EngineConfig(target="t")
@@ -14,7 +15,7 @@ DRAFTED = PLAIN.replace(draft="d")
 def finalist(config, measured=10, length=3, **fields):
     figures = {"requests": 6, "throughput": 10, "latency": 1, "ttft_p95": 1, "preemptions": 0}
     figures |= {"cache_hit_rate": 0, "acceptance_length": 3}
-    return Finalist(
+    return FinalistResult(
         config=config.as_dict(),
         predicted=10,
         measured=measured,

@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 
 from experiments.benchmarks.verdicts import SCENARIOS, by_naive_rule, rates
 from experiments.simulated_engine import Scenario, SimulatedEngine
+from tuner.config.study import Study
 from tuner.measure import slo, statistics
-from tuner.measure.finalists import acceptance_by_position, judged_finalists
-from tuner.measure.statistics import Error, Estimate, Ratio
+from tuner.measure.results import acceptance_by_position, judged_finalists
+from tuner.measure.scoring import score
+from tuner.measure.statistics import ErrorTerm, Estimate, Ratio
 from tuner.measure.verdict import by_objective
-from tuner.result import Difference
-from tuner.runs import Run, Served
-from tuner.scoring import score
-from tuner.spec import Study
+from tuner.storage.result import Difference
+from tuner.workload.runs import Run, Served
 
 STUDY = Study(target="t")
 QUIET = Scenario(noise=0.005)
@@ -32,7 +32,7 @@ def confirm(engine, **options):
 
 
 def slowed(engine, factor):
-    """Make each run take `factor(candidate, its count of runs so far)` times as long."""
+    """Make each run take `factor(finalist, its count of runs so far)` times as long."""
     serve, counts = engine.serve, [0, 0, 0]
 
     def slow(index, prompts, launch=1):
@@ -70,10 +70,10 @@ def test_a_real_gain_is_found_early():
     [(1.5, "speculate", 1), (0.7, "no_speculation", 0), (1, "tie", 0)],
 )
 def test_a_clear_answer_stops_early_and_equals_go_to_the_simpler(scenario, speedup, verdict, best):
-    _, standing, stop = confirm(SimulatedEngine(replace(scenario, speedup=speedup), 0))
-    assert (standing.verdict, standing.best, stop) == (verdict, best, "settled")
-    assert len(standing.rounds) < 24
-    assert standing.interval(1, 0).value == pytest.approx(speedup, rel=0.02)
+    _, analysis, stop = confirm(SimulatedEngine(replace(scenario, speedup=speedup), 0))
+    assert (analysis.verdict, analysis.best, stop) == (verdict, best, "settled")
+    assert len(analysis.rounds) < 24
+    assert analysis.interval(1, 0).value == pytest.approx(speedup, rel=0.02)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_a_clear_answer_stops_early_and_equals_go_to_the_simpler(scenario, speed
 )
 def test_a_tie_is_shown_to_be_close(low, high, verdict):
     deviation = math.log(high / low) / 2 / 1.96
-    speedup = Estimate(math.log(low * high) / 2, 10, Error(deviation**2))
+    speedup = Estimate(math.log(low * high) / 2, 10, ErrorTerm(deviation**2))
     assert by_objective(speedup, 0.05) == verdict
 
 
@@ -98,9 +98,9 @@ def test_an_unconfirmed_study_estimates_what_would_settle_it():
     settled = []
     for seed in range(10):
         engine = SimulatedEngine(Scenario(speedup=1.12, noise=0.08, seconds=10**5), seed, rounds=5)
-        loop, standing, stop = confirm(engine)
-        if standing.verdict == "unconfirmed" and standing.speedup.centre > 0.08:
-            rounds, seconds = loop.to_settle(standing)
+        loop, analysis, stop = confirm(engine)
+        if analysis.verdict == "unconfirmed" and analysis.speedup.centre > 0.08:
+            rounds, seconds = loop.to_settle(analysis)
             assert (stop, 9 < seconds / rounds < 19) == ("rounds", True)  # Each config takes 5 s.
             engine.study = engine.study.replace(search={"rounds": 5 + 2 * rounds})
             settled.append(confirm(engine)[1].verdict == "speculate")
@@ -109,16 +109,16 @@ def test_an_unconfirmed_study_estimates_what_would_settle_it():
 
 
 def test_too_few_prompts_for_their_variety_cannot_be_settled_by_rounds():
-    loop, standing, _ = confirm(SimulatedEngine(Scenario(variety=0.6, prompts=30), 1))
-    assert (standing.verdict, loop.to_settle(standing)) == ("unconfirmed", None)
+    loop, analysis, _ = confirm(SimulatedEngine(Scenario(variety=0.6, prompts=30), 1))
+    assert (analysis.verdict, loop.to_settle(analysis)) == ("unconfirmed", None)
 
 
 def test_each_resumed_run_pays_for_its_look():
     engine, alphas = SimulatedEngine(Scenario(noise=0.15, seconds=100), 0), []
     for _ in range(3):
-        loop, standing, stop = confirm(engine)
-        alphas.append(standing.alpha)
-        assert (stop, loop.final().alpha) == ("budget", standing.alpha)
+        loop, analysis, stop = confirm(engine)
+        alphas.append(analysis.alpha)
+        assert (stop, loop.final().alpha) == ("budget", analysis.alpha)
     assert alphas == pytest.approx([0.035, 0.035 / 4, 0.035 / 9])
 
 
@@ -133,43 +133,43 @@ def test_asking_for_more_measures_on_after_a_tie(scenario):
 
 def test_a_candidate_that_joins_late_is_paired_only_with_rounds_of_its_own():
     engine = slowed(SimulatedEngine(QUIET, 0), lambda index, _: [1, 1.2, 0.7][index])
-    late = engine.measurements.candidates.pop()
+    late = engine.measurements.finalists.pop()
     first = confirm(engine)[1]
-    engine.measurements.candidates.append(late)
-    standing = confirm(engine)[1]
-    assert (first.verdict, standing.verdict, standing.best) == ("no_speculation", "speculate", 2)
-    assert standing.speedup.rounds == len(standing.rounds) - len(first.rounds)
+    engine.measurements.finalists.append(late)
+    analysis = confirm(engine)[1]
+    assert (first.verdict, analysis.verdict, analysis.best) == ("no_speculation", "speculate", 2)
+    assert analysis.speedup.rounds == len(analysis.rounds) - len(first.rounds)
 
 
 def test_speculation_is_not_ruled_out_while_a_finalist_waits():
     engine = SimulatedEngine(replace(QUIET, speedup=0.7), 0, rounds=6)
-    engine.measurements.waiting.append(engine.measurements.candidates.pop())
+    engine.measurements.waiting.append(engine.measurements.finalists.pop())
     assert confirm(engine)[1].verdict == "unconfirmed"
 
 
 def test_a_config_that_changed_an_answer_or_could_not_run_cannot_win():
     engine = SimulatedEngine(replace(QUIET, speedup=2), 0)
-    _, first, second = engine.measurements.candidates
+    _, first, second = engine.measurements.finalists
     first.equality.add(Difference(position=3, margin=2, tolerance=0.1, fault=True))
     second.failure = "out of memory"
-    standing = confirm(engine)[1]
-    assert (standing.verdict, standing.best, standing.speedup) == ("no_speculation", 0, None)
+    analysis = confirm(engine)[1]
+    assert (analysis.verdict, analysis.best, analysis.speedup) == ("no_speculation", 0, None)
 
 
 @pytest.mark.parametrize("scenario", [QUIET, LAUNCHED], ids=["interleaved", "bracketed"])
 @pytest.mark.parametrize("run", [0, 3])
 def test_a_round_with_a_pause_is_dropped_and_redone(scenario, run):
     engine = SimulatedEngine(scenario, 0)
-    standing = confirm(slowed(engine, lambda *which: 12 if which == (0, run) else 1))[1]
-    assert (standing.verdict, engine.measurements.disturbed) == ("tie", 1)
-    assert standing.rounds == engine.measurements.rounds
+    analysis = confirm(slowed(engine, lambda *which: 12 if which == (0, run) else 1))[1]
+    assert (analysis.verdict, engine.measurements.disturbed) == ("tie", 1)
+    assert analysis.rounds == engine.measurements.rounds
 
 
 def test_a_prompt_that_is_slow_twice_is_kept():
     scenario = replace(QUIET, rare_share=0.2, rare_time=2.5, replay_slope=None, requests=1)
     engine = SimulatedEngine(scenario, 0)
-    standing = confirm(engine)[1]
-    slowest = max(each.runs[1][0].seconds / each.runs[0][0].seconds for each in standing.rounds)
+    analysis = confirm(engine)[1]
+    slowest = max(each.runs[1][0].seconds / each.runs[0][0].seconds for each in analysis.rounds)
     assert (engine.measurements.disturbed, slowest) == (0, pytest.approx(2.5, rel=0.05))
 
 
@@ -177,18 +177,18 @@ def test_rounds_at_another_speed_of_the_machine_are_not_pooled():
     """While it is busy, speculation also seems twice as good as it is."""
     engine = SimulatedEngine(replace(QUIET, seconds=2000), 0)
     slowed(engine, lambda index, _: 1 if len(engine.measurements.rounds) > 1 else [6, 3, 3][index])
-    standing = confirm(engine)[1]
-    assert (standing.verdict, standing.rounds) == ("tie", engine.measurements.rounds[2:])
+    analysis = confirm(engine)[1]
+    assert (analysis.verdict, analysis.rounds) == ("tie", engine.measurements.rounds[2:])
 
 
 def test_a_block_whose_baselines_disagree_is_not_pooled():
     """The first launch runs on a busy machine, and only it misses the SLO."""
     engine = SimulatedEngine(replace(LAUNCHED, over_limit=1e-6), 0)
     slowed(engine, lambda index, _: 10 if engine.launches_left == 9 else 1)
-    standing = confirm(engine)[1]
-    assert 0 not in {each.block for each in standing.rounds}
-    assert standing.verdict in ("tie", "unconfirmed")
-    assert standing.interval(1, 0).value == pytest.approx(1, abs=0.02)
+    analysis = confirm(engine)[1]
+    assert 0 not in {each.block for each in analysis.rounds}
+    assert analysis.verdict in ("tie", "unconfirmed")
+    assert analysis.interval(1, 0).value == pytest.approx(1, abs=0.02)
 
 
 def test_the_noise_of_launches_widens_the_interval():
@@ -267,19 +267,19 @@ def with_waits(speedup, shares, rounds=24):
 )
 def test_the_slo_and_the_objective_decide_together(speedup, shares, verdict, best):
     engine = with_waits(speedup, shares)
-    standing = confirm(engine)[1]
-    assert (standing.verdict, best in (None, standing.best)) == (verdict, True)
-    expected = {0: "met", 0.07: "unknown", 0.5: "missed"}[shares[standing.best]]
-    assert judged_finalists(engine.traffic, standing)[standing.best].slo == {"ttft_p95": expected}
+    analysis = confirm(engine)[1]
+    assert (analysis.verdict, best in (None, analysis.best)) == (verdict, True)
+    expected = {0: "met", 0.07: "unknown", 0.5: "missed"}[shares[analysis.best]]
+    assert judged_finalists(engine.traffic, analysis)[analysis.best].slo == {"ttft_p95": expected}
 
 
 @pytest.mark.parametrize(("speedup", "verdict"), [(1.3, "unconfirmed"), (0.8, "no_speculation")])
 def test_an_overload_that_is_only_predicted_does_not_overrule_a_measurement(speedup, verdict):
     engine = SimulatedEngine(replace(QUIET, speedup=speedup), 0, rounds=8)
-    for candidate in engine.measurements.candidates[1:]:
-        candidate.overloaded = True
-    standing = confirm(engine)[1]
-    assert (standing.verdict, standing.best) == (verdict, 0)
+    for finalist in engine.measurements.finalists[1:]:
+        finalist.overloaded = True
+    analysis = confirm(engine)[1]
+    assert (analysis.verdict, analysis.best) == (verdict, 0)
 
 
 def test_a_trees_acceptance_ends_at_its_depth():

@@ -12,10 +12,10 @@ from runtime import UserError
 from runtime.ports import free_port
 from tests.helpers import counted, mixed_params, prompts
 from tests.tuner.worlds import finished_study, world
-from tuner.commands.watch import keep_looking, look_once
+from tuner.engines.metrics import MetricsSource, Reading, parse_page
 from tuner.watch import history
-from tuner.watch.judge import Judge
-from tuner.watch.scrape import Reading, Source, parse_page
+from tuner.watch.monitor import Monitor
+from tuner.watch.polling import keep_scraping, scrape_once
 from tuner.watch.signals import Signals, read_signals
 
 
@@ -57,9 +57,9 @@ def test_a_proxy_is_not_asked_for_a_page_on_this_machine(pages, monkeypatch):
     assert once(pages, page_of()).acceptance_length == 3.4
 
 
-def once(pages, page, judge=None):
+def once(pages, page, monitor=None):
     pages["/metrics"] = page
-    return look_once([Source(pages["url"], False, None)], judge)
+    return scrape_once([MetricsSource(pages["url"], False, None)], monitor)
 
 
 SGLANG = {"spec_verify_calls_total": 100, "spec_num_draft_tokens": 6, "num_requests_total": 10}
@@ -113,31 +113,29 @@ def test_no_speculation_and_no_engine_are_said(pages):
 
 
 def test_restarts_missing_series_and_a_replica_that_is_down(pages):
-    down = Source(f"user:secret@127.0.0.1:{free_port()}", False, None)
-    looks = keep_looking([Source(pages["url"], True, None), down], None, 0, 300)
+    down = MetricsSource(f"user:secret@127.0.0.1:{free_port()}", False, None)
+    scrapes = keep_scraping([MetricsSource(pages["url"], True, None), down], None, 0, 300)
 
-    def look(*replicas):
+    def scrape(*replicas):
         pages["/federate"] = "".join(replicas)
-        return next(looks)
+        return next(scrapes)
 
     a, b = ({"labels": f'{{instance="{name}"}}'} for name in "ab")
-    assert look(page_of(**a)).generation_tokens == 0
-    assert look(page_of(**a, drafts=110, accepted=270), page_of(**b)).generation_tokens == 40
-    assert look('vllm:num_requests_running{instance="a"} 1\n').generation_tokens == 40
-    signals = look(page_of(**a, drafts=120, accepted=280), page_of(**b, drafts=5, accepted=10))
+    assert scrape(page_of(**a)).generation_tokens == 0
+    assert scrape(page_of(**a, drafts=110, accepted=270), page_of(**b)).generation_tokens == 40
+    assert scrape('vllm:num_requests_running{instance="a"} 1\n').generation_tokens == 40
+    signals = scrape(page_of(**a, drafts=120, accepted=280), page_of(**b, drafts=5, accepted=10))
     assert (signals.generation_tokens, signals.acceptance_length) == (75, 3)
     assert "Cannot read" in signals.alerts["unreachable"]
     assert "secret" not in signals.model_dump_json()
 
 
 @pytest.fixture(scope="module")
-def judge(tmp_path_factory):
+def monitor(tmp_path_factory):
     predictor = world(slo={"tpot_p95": "120ms"})
-    return Judge(
-        finished_study(
-            tmp_path_factory.mktemp("s"), predictor, predictor.base.replace(draft="d", k=7), 2
-        )
-    )
+    folder = tmp_path_factory.mktemp("s")
+    finished_study(folder, predictor, predictor.base.replace(draft="d", k=7), 2)
+    return Monitor(folder)
 
 
 def traffic(chance, batch=1, seed=0):
@@ -145,16 +143,16 @@ def traffic(chance, batch=1, seed=0):
     return page_of(drafts=400, k=7, accepted=accepted, num_requests_running=batch)
 
 
-def test_steady_traffic_raises_nothing_and_a_shift_raises_drift(pages, judge):
-    assert not any(once(pages, traffic(0.8, seed=seed), judge).alerts for seed in range(8))
-    shifted = once(pages, traffic(0.4), judge)
+def test_steady_traffic_raises_nothing_and_a_shift_raises_drift(pages, monitor):
+    assert not any(once(pages, traffic(0.8, seed=seed), monitor).alerts for seed in range(8))
+    shifted = once(pages, traffic(0.4), monitor)
     assert (list(shifted.alerts), shifted.recommendation.k) == (["drift"], 3)
 
 
-def test_load_that_makes_speculation_lose_and_speculation_silently_off(pages, judge):
-    loaded = once(pages, traffic(0.8, batch=32), judge)
+def test_load_that_makes_speculation_lose_and_speculation_silently_off(pages, monitor):
+    loaded = once(pages, traffic(0.8, batch=32), monitor)
     assert (set(loaded.alerts), loaded.recommendation.k) == ({"load", "losing"}, 0)
-    assert list(once(pages, "vllm:generation_tokens_total 500\n", judge).alerts) == ["off"]
+    assert list(once(pages, "vllm:generation_tokens_total 500\n", monitor).alerts) == ["off"]
 
 
 @pytest.mark.parametrize(
@@ -166,12 +164,12 @@ def test_load_that_makes_speculation_lose_and_speculation_silently_off(pages, ju
         ((3, 3, 3), "too few"),
     ],
 )
-def test_the_slo_is_judged_as_far_as_the_buckets_allow(counts, state, pages, judge):
+def test_the_slo_is_judged_as_far_as_the_buckets_allow(counts, state, pages, monitor):
     name = "vllm:request_time_per_output_token_seconds_bucket"
     page = "".join(
         f'{name}{{le="{le}"}} {n}\n' for le, n in zip(("0.1", "0.15", "+Inf"), counts, strict=True)
     )
-    assert once(pages, page, judge).slo["tpot_p95"].startswith(state)
+    assert once(pages, page, monitor).slo["tpot_p95"].startswith(state)
 
 
 def test_history_is_bounded_and_survives_a_cut_line(tmp_path, monkeypatch):
@@ -181,19 +179,19 @@ def test_history_is_bounded_and_survives_a_cut_line(tmp_path, monkeypatch):
         history.append(path, Signals(time=second, engines=[], speculating=False))
         path.write_bytes(path.read_bytes()[: -9 if second == 198 else None])
     assert path.stat().st_size <= 2000
-    assert [look.time for look in history.read(path, 1000)][-2:] == [197, 199]
+    assert [scrape.time for scrape in history.read(path, 1000)][-2:] == [197, 199]
 
 
 EXTREMES = st.sampled_from(["0", "-5", "7", "1000", "1e-300", "1e18", "1e308", "9" * 400, "NaN"])
 
 
 @given(st.lists(EXTREMES, min_size=5, max_size=5))
-def test_absurd_values_are_judged_without_a_crash(judge, values):
+def test_absurd_values_are_judged_without_a_crash(monitor, values):
     names = (line.split()[0] for line in page_of().splitlines())
     reading = Reading()
     for replica in parse_page("\n".join(map("{} {}".format, names, values))).values():
         reading.add(replica)
-    judge.judge(reading, signals := read_signals(reading, 0, 1))
+    monitor.judge(reading, signals := read_signals(reading, 0, 1))
     assert json.loads(json.dumps(signals.model_dump(), allow_nan=False))["generation_tokens"] >= 0
 
 

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from runtime import UserError
 from tests.tuner.worlds import world
 from tuner.commands.workload import describe_workload
-from tuner.spec import Load, Workload
+from tuner.config.study import Load, Workload
 from tuner.workload.corpus import build_corpus
 from tuner.workload.prompts import PACKAGED, sample_prompts
 from tuner.workload.traces import read_trace
-from tuner.workload.traffic import make_window, trace_notes
+from tuner.workload.windows import make_window, trace_notes
 
 TEXTS = ["Où est le café, s'il vous plaît?", "Two; three"]
 USER = [[{"role": "user", "content": text}] for text in TEXTS]
@@ -103,7 +103,7 @@ def test_bad_files_name_the_cause(name, content, message, tmp_path):
         describe_workload(save(tmp_path, name, content))
 
 
-def test_requests_keep_their_own_parameters_and_shared_prefix(tmp_path, testbed):
+def test_requests_keep_their_own_parameters_and_shared_prefix(tmp_path, worker):
     system = {"role": "system", "content": "Be brief. " * 5}
     bodies = [
         {
@@ -117,7 +117,7 @@ def test_requests_keep_their_own_parameters_and_shared_prefix(tmp_path, testbed)
         {"prompt": "x" * 2000},
     ]
     sample = sample_prompts(save(tmp_path, "b.jsonl", lines({"body": body} for body in bodies)), 0)
-    corpus = build_corpus(sample, Workload(max_tokens=33), testbed.tokenizer, 1024, 0)
+    corpus = build_corpus(sample, Workload(max_tokens=33), worker.tokenizer, 1024, 0)
     by_cap = {prompt.params.max_tokens: prompt for prompt in corpus.recorded + corpus.unseen}
     assert {cap: prompt.params.temperature for cap, prompt in by_cap.items()} == {
         7: 0.5,
@@ -125,7 +125,7 @@ def test_requests_keep_their_own_parameters_and_shared_prefix(tmp_path, testbed)
         9: 0,
     }
     assert by_cap[7].shared == by_cap[33].shared == by_cap[7].head > 50
-    assert by_cap[9].tokens == testbed.tokenizer.encode("raw")
+    assert by_cap[9].tokens == worker.tokenizer.encode("raw")
     assert "`tools` in 1 requests" in corpus.notes[0]
     assert "1 of the 4 sampled prompts do not fit" in corpus.notes[1]
 

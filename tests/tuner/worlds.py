@@ -4,16 +4,16 @@ import numpy as np
 
 from runtime import SamplingParams
 from runtime.budget import Footprint
+from tuner.config.study import Study
 from tuner.replay.costs import CostModel
-from tuner.replay.predictor import Predictor
 from tuner.replay.record import Answer, Guesses, Record
 from tuner.replay.simulator import Simulator
-from tuner.report.findings import Findings
-from tuner.result import Finalist, Interval, Result
-from tuner.search import Search
-from tuner.space import Space
-from tuner.spec import Study
-from tuner.store import StudyFolder
+from tuner.report.view import StudyView
+from tuner.search.optimizer import Search
+from tuner.search.predictor import Predictor
+from tuner.search.space import Space
+from tuner.storage.folder import StudyFolder
+from tuner.storage.result import FinalistResult, Interval, Result
 from tuner.workload.corpus import Prompt
 
 # The target takes 100 ms for up to 8 rows, and 10 ms for each further one. The draft takes 5 ms.
@@ -57,17 +57,17 @@ def finished_study(path, predictor, best, trials=30):
     search = Search(
         folder, "s", Space(predictor.study, predictor.base, 1, sampled=False), predictor
     )
-    search.run(trials, lambda: True)
+    search.run(trials)
     score = predictor.predict(best)
     value, figures = score.values["throughput"], score.loads
-    winner = Finalist(
+    winner = FinalistResult(
         config=best.as_dict(),
         predicted=value,
         measured=value,
         predicted_figures=figures,
         measured_figures=figures,
     )
-    facts = {
+    info = {
         "hardware": "made up",
         "versions": {},
         "revisions": {"t": "aaa", "d": "bbb"},
@@ -81,5 +81,5 @@ def finished_study(path, predictor, best, trials=30):
         "finalists": [winner],
     }
     folder.write("studies/s/replay.json", Predictor, predictor)
-    folder.publish(Result(study="s", objective="throughput", seconds=1, **outcome, **facts), "")
-    return Findings.of(path)
+    folder.publish(Result(study="s", objective="throughput", seconds=1, **outcome, **info), "")
+    return StudyView.of(path)

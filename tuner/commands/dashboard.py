@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from runtime.ports import bind
-from tuner.processes import child_process
+from tuner.backends.processes import child_process
 
 
 @contextmanager

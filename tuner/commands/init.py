@@ -4,11 +4,14 @@ import json
 from pathlib import Path
 from string import Template
 
-from runtime.config import is_model, locate, split_draft
+from runtime.config import locate
 from runtime.errors import UserError
 from runtime.models.checkpoint import Checkpoint
-from tuner.spec import Study
-from tuner.store import replace_file
+from runtime.proposers.draft_model import DraftModel
+from runtime.proposers.registry import NO_DRAFT, proposer_for
+from tuner.config.study import Study
+from tuner.engines import ENGINES
+from tuner.storage.files import replace_file
 
 _STUDY = Template("""\
 target: $target
@@ -36,17 +39,23 @@ def init_study(target: str, drafts: list[str], engine: str, output: Path) -> Non
     given = {"target": locate(target, Path()), "engine": engine}
     named = [locate(name, Path()) for name in drafts]
     study = Study.parse(given | {"search": {"draft": ["ngram", *named] if named else []}}, "init")
-    usable = [name for name in study.drafts if name != "suffix" or not study.engine.outside]
-    if study.engine.name != "llama.cpp":  # which checks its own files, as only it can read them
-        models = [name for name in usable if split_draft(name)[0] == "model"]
+    adapter = ENGINES.get(study.engine.name)
+    usable = [
+        name
+        for name in study.drafts
+        if name in study.draft_models
+        or not (adapter and adapter.lacks(study.base_config.replace(draft=name)))
+    ]
+    if not (adapter and adapter.needs_gguf):  # Only the engine itself can read and check those.
+        models = [name for name in usable if proposer_for(name).kind == DraftModel.kind]
         _check_tokenizers(Checkpoint(study.target), list(map(Checkpoint, models)))
-    if not any(map(is_model, usable)):
+    if not study.draft_models:
         print("No small model of this family is known; add one with --draft.")
     # JSON is YAML, and keeps any name text.
     text = _STUDY.substitute(
         target=json.dumps(study.target),
         engine=study.engine.name,
-        drafts=json.dumps(["none", *usable]),
+        drafts=json.dumps([NO_DRAFT, *usable]),
         budget=f"{study.seconds / 60:g}m",
     )
     replace_file(output, text.encode())

@@ -3,15 +3,14 @@
 import json
 from pathlib import Path
 
-from tuner.report.findings import Findings
-from tuner.store import replace_file, yaml_text
+from tuner.storage.files import replace_file, yaml_text
 from tuner.watch.grafana import grafana_dashboard
-from tuner.watch.judge import Judge
+from tuner.watch.monitor import Monitor
 from tuner.watch.rules import prometheus_rules
 
 
 def write_monitoring(folder: Path, study: Path | None) -> None:
-    rules = prometheus_rules(Judge(Findings.last_finished(study)) if study else None)
+    rules = prometheus_rules(Monitor(study) if study else None)
     files = {
         "specdec-rules.yaml": yaml_text(rules, "For `rule_files` in prometheus.yml."),
         "specdec-grafana.json": json.dumps(grafana_dashboard(), indent=2) + "\n",

@@ -3,26 +3,24 @@
 import shlex
 import time
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from prometheus_client import CollectorRegistry, start_http_server
 from rich.console import Console
 
-from runtime.errors import UserError
-from runtime.ports import bind
+from tuner.backends.ray.cluster import ray_workers
+from tuner.backends.registry import backend_for
 from tuner.commands.dashboard import dashboard_process
-from tuner.commands.testbeds import RunOptions, open_workers
-from tuner.database import require_server, server_url
-from tuner.progress import Progress
+from tuner.commands.options import RunOptions, check_study
+from tuner.config.study import Study
+from tuner.measure.workers import WorkerPool
 from tuner.report.summary import summary
-from tuner.result import Result
-from tuner.spec import Study
-from tuner.store import StudyFolder
-from tuner.workload.prompts import Sample, sample_study
-from tuner.workload.traces import read_trace
-
-if TYPE_CHECKING:
-    from tuner.study.run import StudyRun
+from tuner.storage.folder import StudyFolder
+from tuner.storage.result import Result
+from tuner.study.pipeline import run_pipeline
+from tuner.study.progress import Progress
+from tuner.study.setup import set_up
 
 _INTERRUPTED = 130
 _KEPT = (
@@ -42,12 +40,14 @@ def run_study(path: Path | None, out: Path, options: RunOptions) -> int:
             folder.result()  # refuses a folder that a newer release wrote
             if options.dashboard_port:
                 dashboard = outer.enter_context(dashboard_process(out, options.dashboard_port))
-            progress = Progress(folder, study.target, study.objectives[0], console)
+            progress = stack.enter_context(
+                Progress(folder, study.target, study.objectives[0], console)
+            )
             progress.status.source = str(path.resolve()) if path else None
-            workers, idle_seconds = open_workers(study, options, progress, stack)
-            run = _run_type(study)(study, sample, workers, folder, progress, started + idle_seconds)
-            result = run.run()
-        kept = "" if run.published else f"{_KEPT}\n"
+            workers, idle_seconds = _open_workers(study, options, progress, stack)
+            setup = set_up(study, sample, workers, folder, progress, started + idle_seconds)
+            result, published = run_pipeline(setup)
+        kept = "" if published else f"{_KEPT}\n"
         print(f"\n{summary(result)}\n\n{kept}{_next_step(result, study, folder)}", flush=True)
         interrupted = result.stopped_by == "interrupt"
         if dashboard and console.is_terminal and not interrupted:
@@ -58,30 +58,27 @@ def run_study(path: Path | None, out: Path, options: RunOptions) -> int:
     return _INTERRUPTED if interrupted else 0
 
 
-def check_study(study: Study, options: RunOptions) -> Sample:
-    """Refuse what can be refused quickly, before any model loads."""
-    sample = sample_study(study)
-    for name in study.workload.trace:
-        read_trace(name)
+def _open_workers(
+    study: Study, options: RunOptions, progress: Progress, stack: ExitStack
+) -> tuple[WorkerPool, float]:
+    """Return workers that last as long as `stack`, and the seconds that the budget leaves out.
+
+    Those are the seconds of downloading, or on a cluster of the workers' whole start.
+    """
+    backend, started = backend_for(study), time.time()
+    if options.ray:
+        progress.start("load", "Starting the workers", 1)
+        make = partial(backend.remote_worker, study.replace(storage=None))
+        tick = partial(progress.advance, 0)
+        cluster = ray_workers(options.ray, study.cluster, study.ranks[-1], make, tick)
+        return stack.enter_context(cluster), time.time() - started
+    worker, download_seconds = backend.local_worker(study, progress)
+    stack.callback(worker.close)
     if options.metrics_port:
-        if study.engine.outside or options.ray:
-            raise UserError("--metrics-port is for the built-in engine without --ray.")
-        bind("127.0.0.1", options.metrics_port).close()
-    if study.engine.devices and options.ray:
-        raise UserError("Ray assigns the devices; use `cluster.gpus`, not `engine.devices`.")
-    if study.storage:
-        require_server(server_url(study.storage.get_secret_value()))
-    return sample
-
-
-def _run_type(study: Study) -> "type[StudyRun]":
-    if study.engine.outside:
-        from tuner.outside.study import OutsideRun
-
-        return OutsideRun
-    from tuner.builtin.study import BuiltinRun
-
-    return BuiltinRun
+        registry = CollectorRegistry()
+        registry.register(worker)
+        stack.callback(start_http_server(options.metrics_port, "127.0.0.1", registry)[0].shutdown)
+    return WorkerPool(worker), download_seconds
 
 
 def _next_step(result: Result, study: Study, folder: StudyFolder) -> str:
@@ -92,6 +89,6 @@ def _next_step(result: Result, study: Study, folder: StudyFolder) -> str:
         return "Next: run the same command again; it goes on from here."
     if result.verdict == "infeasible":
         return f"Next, to try other limits: tuner dashboard {place}"
-    if result.engine != "builtin":
+    if study.engine.traits.has_config_file:
         return f"Next: tuner export {place} --to {result.engine}"
     return f"Next: tuner serve {shlex.quote(str(folder.tuned))}"

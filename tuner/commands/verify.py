@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 from runtime.config import EngineConfig
 from runtime.counters import Counters
 from runtime.errors import UserError
-from tuner.result import Equality
-from tuner.spec import Workload
+from tuner.config.study import Workload
+from tuner.storage.result import Equality
 from tuner.workload.corpus import Prompt, build_corpus
 from tuner.workload.prompts import PACKAGED, sample_prompts
-from tuner.workload.traffic import Job, Window
+from tuner.workload.windows import Job, Window
 
 if TYPE_CHECKING:
-    from tuner.builtin.testbed import Testbed
+    from tuner.backends.builtin.worker import BuiltinWorker
 
 _SEEDED_TEMPERATURE = 0.8
 
@@ -30,15 +30,15 @@ def verify_config(
     config = EngineConfig.load(path).require_faithful(path)
     sample = sample_prompts(prompts or PACKAGED, seed=0)
 
-    from tuner.builtin.testbed import Testbed
+    from tuner.backends.builtin.worker import BuiltinWorker
 
-    testbed = Testbed(config, [config.draft], config.prefill_chunk).load()
-    context = testbed.context(config.verify_chunk)
-    corpus = build_corpus(sample, Workload(max_tokens=max_tokens), testbed.tokenizer, context, 0)
+    worker = BuiltinWorker(config, [config.draft], config.prefill_chunk).load()
+    context = worker.context(config.verify_chunk)
+    corpus = build_corpus(sample, Workload(max_tokens=max_tokens), worker.tokenizer, context, 0)
     chosen = list({tuple(p.tokens): p for p in corpus.recorded + corpus.unseen}.values())[:count]
     modes, drafted, accepted = {}, 0, 0
     for mode in ("greedy", "seeded") if config.verification == "coupled" else ("greedy",):
-        modes[mode], counters = _compare(testbed, chosen, seeded=mode == "seeded")
+        modes[mode], counters = _compare(worker, chosen, seeded=mode == "seeded")
         drafted, accepted = drafted + counters.draft_tokens, accepted + counters.accepted_tokens
 
     rate = accepted / max(drafted, 1)
@@ -57,27 +57,29 @@ def verify_config(
         print(
             "\n".join(line for mode, equality in modes.items() for line in _lines(mode, equality))
         )
-        floor = f", below the floor of {min_acceptance}" * (rate < min_acceptance)
+        floor = f", below the floor of {min_acceptance}" if rate < min_acceptance else ""
         print(f"Accepted {accepted} of {drafted} draft tokens: a rate of {rate:.3f}{floor}.")
         print("Passed." if passed else "FAILED.")
     return 0 if passed else 1
 
 
-def _compare(testbed: "Testbed", prompts: list[Prompt], seeded: bool) -> tuple[Equality, Counters]:
-    config, count, jobs = testbed.base, len(prompts), []
+def _compare(
+    worker: "BuiltinWorker", prompts: list[Prompt], seeded: bool
+) -> tuple[Equality, Counters]:
+    config, count, jobs = worker.base, len(prompts), []
     for index, prompt in enumerate(prompts):
         temperature = (prompt.params.temperature or _SEEDED_TEMPERATURE) if seeded else 0
         params = prompt.params.replace(temperature=temperature)
         jobs.append(Job(index, prompt.tokens, params, 0, None))
     # The largest batch at which the config still speculates.
     batch = max((size for size in range(1, count + 1) if config.k_at(size)), default=count)
-    plain = testbed.measure(config.replace(draft="none"), Window(jobs, count, []))
-    speculated = testbed.measure(config, Window(jobs, batch, []))
+    plain = worker.measure(config.without_draft(), Window(jobs, count, []))
+    speculated = worker.measure(config, Window(jobs, batch, []))
     if failed := max(plain.failed, speculated.failed):
         raise UserError(f"{failed} of the {count} requests failed or did not fit `memory`.")
     equality = Equality()
     for job, *pair in zip(jobs, plain.outputs, speculated.outputs, strict=True):
-        equality.add(testbed.compare(job, *pair))
+        equality.add(worker.compare(job, *pair))
     return equality, speculated.counters
 
 

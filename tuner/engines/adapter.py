@@ -8,10 +8,10 @@ from typing import Any, ClassVar, NamedTuple
 
 from ruamel.yaml import YAML
 
-from runtime.config import EngineConfig, is_model, split_draft
+from runtime.config import EngineConfig
 from runtime.params import SamplingParams
 from runtime.settings import read_text, read_yaml
-from tuner.store import yaml_text
+from tuner.storage.files import yaml_text
 
 Options = dict[str, Any]  # an engine's settings, by the names in its config file
 Ask = Callable[..., Any]  # from a path, and a body if it is a POST, to the engine's JSON reply
@@ -55,7 +55,7 @@ class Export:
         return list(zip(starts, ends, self.config.schedule.values(), strict=True))
 
 
-class Report(NamedTuple):
+class ServerInfo(NamedTuple):
     """What a running engine says of itself."""
 
     version: str
@@ -63,7 +63,7 @@ class Report(NamedTuple):
     kv_tokens: int
     block_tokens: int  # its prefix cache keeps only whole blocks
     chunk: int
-    seats: int
+    max_batch: int
 
 
 class Adapter(ABC):
@@ -79,7 +79,8 @@ class Adapter(ABC):
     kinds: tuple[str, ...] = ("ngram", "model", "eagle", "eagle3", "mtp")
     mixed_vocabularies = False
     schedules = False
-    seats: int | None = None  # requests at a time, if its own default would not do
+    needs_gguf = False
+    max_batch: int | None = None  # requests at a time, if its own default would not do
 
     @abstractmethod
     def speculation(self, export: Export, before: Options) -> Options:
@@ -87,9 +88,9 @@ class Adapter(ABC):
 
     def lacks(self, config: EngineConfig, same_vocabulary: bool = True) -> list[str]:
         """What in `config`'s way of speculating it cannot do."""
-        if config.draft == "none":
+        if not config.speculates:
             return []
-        model, kind = is_model(config.draft), split_draft(config.draft)[0]
+        model, kind = config.proposer.needs_kv, config.proposer.kind
         missing = {
             f"the {kind} proposer": kind not in self.kinds,
             "a draft padded to another vocabulary": not (
@@ -105,7 +106,7 @@ class Adapter(ABC):
     def takes_schedule(self, config: EngineConfig) -> bool:
         return self.schedules
 
-    def deployment(self, export: Export, seats: int | None) -> Options:
+    def deployment(self, export: Export, max_batch: int | None) -> Options:
         """The start of a file, where the user has none. It leaves defaults to the engine."""
         config = export.config
         ours = {
@@ -114,7 +115,7 @@ class Adapter(ABC):
             "dtype": None if config.dtype == "auto" else config.dtype,
             "tensor_parallel": config.tensor_parallel if config.tensor_parallel > 1 else None,
             "max_context": config.max_context,
-            "max_batch": seats,
+            "max_batch": max_batch,
         }
         known = {self.keys[name]: value for name, value in ours.items() if name in self.keys}
         return {key: value for key, value in known.items() if value} | self.always
@@ -135,7 +136,6 @@ class Launchable(Adapter):
     # Whether every step ends by drafting its full k, even one that only prefills.
     drafts_ahead = True
     prefill_first = False  # whether decoding waits while any prompt is being read
-    salts = True  # whether a repeated prompt can skip its cache and still share its prefix
     key_variable = ""  # where else it finds its API key
 
     @abstractmethod
@@ -143,7 +143,7 @@ class Launchable(Adapter):
         """The draft and k that `options` speculate with."""
 
     @abstractmethod
-    def report(self, ask: Ask, options: Options, log: str) -> Report: ...
+    def server_info(self, ask: Ask, options: Options, log: str) -> ServerInfo: ...
 
     def key(self, name: str) -> str:
         """The one spelling of an option's name."""

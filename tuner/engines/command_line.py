@@ -53,8 +53,12 @@ def flag_words(options: Options) -> Iterator[list[str]]:
     """Each flag with its values."""
     for name, given in options.items():
         for value in given if isinstance(given, list) else [given]:
-            flag = name if name.startswith("-") else f"--{'no-' * (value is False)}{name}"
-            values = () if isinstance(value, bool) else value if type(value) is tuple else (value,)
+            prefix = "--no-" if value is False else "--"
+            flag = name if name.startswith("-") else prefix + name
+            if isinstance(value, bool):
+                yield [flag]
+                continue
+            values = value if type(value) is tuple else (value,)
             yield [flag, *(each if isinstance(each, str) else str(each) for each in values)]
 
 

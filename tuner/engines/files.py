@@ -6,8 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from runtime.config import EngineConfig
+from runtime.errors import UserError
 from tuner.engines import LAUNCHABLE
 from tuner.engines.adapter import Adapter, Export, Launchable, Options
+from tuner.storage.folder import study_file
+from tuner.storage.snapshot import Snapshot
 
 _SECRET = re.compile(r"(api|access)-key$|(hf|auth)-token$|^-hft$|password|secret")
 _HIDDEN = "********"
@@ -16,7 +19,9 @@ BASE_FILE = "base.json"  # where a study keeps its BaseFile
 
 def fresh_file(adapter: Adapter, export: Export, comment: str) -> str:
     config = export.config
-    options = adapter.deployment(export, min(config.max_batch, adapter.seats or config.max_batch))
+    options = adapter.deployment(
+        export, min(config.max_batch, adapter.max_batch or config.max_batch)
+    )
     options |= adapter.chunking(config)
     return adapter.write(
         options | (adapter.speculation(export, {}) if config.max_k else {}), comment
@@ -97,3 +102,10 @@ class BaseFile:
         for secret in filter(None, self.secrets):
             text = text.replace(secret, _HIDDEN)
         return text
+
+
+def read_base_file(snapshot: Snapshot) -> BaseFile:
+    """Return the file that a study on an external engine started from."""
+    if found := snapshot.folder.read(study_file(snapshot.name, BASE_FILE), BaseFile):
+        return found
+    raise UserError(f"{snapshot.folder.path} has lost its {BASE_FILE}; run the study again.")

@@ -6,12 +6,13 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
-from runtime.config import EngineConfig, split_draft
+from runtime.config import EngineConfig
 from runtime.params import SamplingParams
+from runtime.proposers.registry import NO_DRAFT, draft_name
 from runtime.settings import read_text, user_path
-from tuner.engines.adapter import VLLM_SERIES, Ask, Export, Launchable, Options, Report
+from tuner.engines.adapter import VLLM_SERIES, Ask, Export, Launchable, Options, ServerInfo
 from tuner.engines.command_line import Variable, flag_words, parse_command, quoted
-from tuner.store import commented
+from tuner.storage.files import commented
 
 _TYPES = {
     "model": "draft-simple",  # without it, the draft is loaded and never used
@@ -75,20 +76,20 @@ class LlamaCpp(Launchable):
     )
     kinds, target_keys = tuple(_TYPES), ("model", "hf-repo")
     mixed_vocabularies, drafts_ahead = True, False
-    seats, salts = 8, False
+    max_batch, needs_gguf = 8, True
 
-    def deployment(self, export: Export, seats: int | None) -> Options:
-        options = super().deployment(export, seats)
+    def deployment(self, export: Export, max_batch: int | None) -> Options:
+        options = super().deployment(export, max_batch)
         del options["model"]
         if "ctx-size" in options:  # all of its slots share it
-            options["ctx-size"] *= seats or 1
+            options["ctx-size"] *= max_batch or 1
         return _source(export.config.target, "model", "hf-repo", "TARGET_GGUF") | options
 
     def chunking(self, config: EngineConfig) -> Options:
         return super().chunking(config) | {"ubatch-size": config.prefill_chunk}
 
     def speculation(self, export: Export, before: Options) -> Options:
-        kind, model = split_draft(export.config.draft)
+        kind, model = export.config.proposer.kind, export.config.proposer.model
         options, k = {"spec-type": _TYPES[kind]}, export.config.max_k
         if kind == "ngram":  # it drafts nothing if the match is longer than the copy
             return options | {_MATCH: min(int(before.get(_MATCH, 2)), k), _COPIED: k}
@@ -97,15 +98,14 @@ class LlamaCpp(Launchable):
 
     def drafting(self, options: Options) -> tuple[str, Any]:
         if (given := options.get("spec-type", "none")) == "none":
-            return "none", 0
+            return NO_DRAFT, 0
         kinds = {name: kind for kind, name in _TYPES.items()}
         if given not in kinds:
             raise ValueError(f"the tuner cannot vary the speculation type `{given}`")
         kind, model = kinds[given], options.get("model-draft") or options.get("spec-draft-hf")
         if kind == "ngram":
             return kind, options.get(_COPIED, 48)
-        draft = model if kind == "model" else f"{kind}:{model}" if model else kind
-        return draft or "none", options.get("spec-draft-n-max", 3)
+        return draft_name(kind, model), options.get("spec-draft-n-max", 3)
 
     def key(self, name: str) -> str:
         return _ALIASES.get(name, super().key(name))
@@ -132,13 +132,13 @@ class LlamaCpp(Launchable):
     def arguments(self, file: Path) -> list[str]:
         return list(chain(*flag_words(self.parse(file.read_text("utf-8")) | {"metrics": True})))
 
-    def report(self, ask: Ask, options: Options, log: str) -> Report:
+    def server_info(self, ask: Ask, options: Options, log: str) -> ServerInfo:
         props = ask("/props")
         context, slots = props["default_generation_settings"]["n_ctx"], props["total_slots"]
         shared = options.get("kv-unified") or "parallel" not in options
         pool = max(context, int(options.get("ctx-size", 0))) if shared else context * slots
         chunk = int(options.get("batch-size", 2048))
-        return Report(props["build_info"], context, pool, 1, chunk, slots)
+        return ServerInfo(props["build_info"], context, pool, 1, chunk, slots)
 
     def encode(self, ask: Ask, text: str, special: bool) -> list[int]:
         return ask("/tokenize", {"content": text, "add_special": special})["tokens"]

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any, ClassVar
 
-from runtime.config import split_draft
-from tuner.engines.adapter import VLLM_SERIES, Ask, Export, Launchable, Options, Report
+from runtime.proposers.registry import NO_DRAFT, draft_name
+from tuner.engines.adapter import VLLM_SERIES, Ask, Export, Launchable, Options, ServerInfo
 
 _ALGORITHMS = {
     "model": "STANDALONE",
@@ -53,7 +53,7 @@ class Sglang(Launchable):
 
     def speculation(self, export: Export, before: Options) -> Options:
         config, k = export.config, export.config.max_k
-        kind, model = split_draft(config.draft)
+        kind, model = config.proposer.kind, config.proposer.model
         options = {
             _ALGORITHM: _ALGORITHMS[kind],
             _MODEL: model,
@@ -66,23 +66,23 @@ class Sglang(Launchable):
 
     def drafting(self, options: Options) -> tuple[str, Any]:
         if not (algorithm := str(options.get(_ALGORITHM) or "").upper()):
-            return "none", 0
+            return NO_DRAFT, 0
         kinds = {name: kind for kind, name in _ALGORITHMS.items()}
         if algorithm not in kinds:
             raise ValueError(f"the tuner cannot vary the algorithm `{algorithm}`")
         kind, model = kinds[algorithm], options.get(_MODEL)
         if kind == "ngram":
             return kind, int(options.get(_ROWS, 12)) - 1
-        draft = "mtp" if not model else model if kind == "model" else f"{kind}:{model}"
+        draft = draft_name(kind, model) if model else "mtp"
         return draft, options.get(_STEPS, 3)
 
     def arguments(self, file: Path) -> list[str]:
         return [*super().arguments(file), "--enable-metrics"]
 
-    def report(self, ask: Ask, options: Options, log: str) -> Report:
+    def server_info(self, ask: Ask, options: Options, log: str) -> ServerInfo:
         info = ask("/server_info")
         chunk = max(info["chunked_prefill_size"], 0) or info["max_prefill_tokens"]
-        return Report(
+        return ServerInfo(
             info["version"],
             info["max_req_input_len"],
             info["max_total_num_tokens"],

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from runtime.config import EngineConfig, split_draft
+from runtime.config import EngineConfig
 from tuner.engines.adapter import VLLM_SERIES, Adapter, Export, Options
 
 _TYPES = {"model": "Draft_Target", "eagle3": "Eagle3", "mtp": "MTP"}
@@ -41,12 +41,12 @@ class TensorRt(Adapter):
         return config.k_at(1) == config.max_k
 
     def chunking(self, config: EngineConfig) -> Options:
-        seats = min(config.max_batch, config.prefill_chunk)
-        return super().chunking(config) | {self.keys["max_batch"]: seats}
+        max_batch = min(config.max_batch, config.prefill_chunk)
+        return super().chunking(config) | {self.keys["max_batch"]: max_batch}
 
     def speculation(self, export: Export, before: Options) -> Options:
         config = export.config
-        kind, model = split_draft(config.draft)
+        kind, model = config.proposer.kind, config.proposer.model
         settings: Options = {"decoding_type": _TYPES[kind], "max_draft_len": config.max_k}
         settings |= {"speculative_model": model} if model else {}
         if len(config.schedule) > 1:

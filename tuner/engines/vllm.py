@@ -4,8 +4,9 @@ import json
 import re
 from typing import Any, ClassVar
 
-from runtime.config import HEADS, EngineConfig, split_draft
-from tuner.engines.adapter import Ask, Export, Launchable, Options, Report
+from runtime.config import EngineConfig
+from runtime.proposers.registry import HEAD_KINDS, NO_DRAFT, draft_name
+from tuner.engines.adapter import Ask, Export, Launchable, Options, ServerInfo
 
 _SPECULATION = "speculative-config"
 _SCHEDULE = "num_speculative_tokens_per_batch_size"
@@ -42,13 +43,13 @@ class Vllm(Launchable):
 
     def chunking(self, config: EngineConfig) -> Options:
         # It will not start unless a step has room for every sequence and its extra draft slot.
-        room = max((config.prefill_chunk - 1) // (1 + bool(config.max_k)), 1)
+        room = max((config.prefill_chunk - 1) // (2 if config.max_k else 1), 1)
         fewer = {self.keys["max_batch"]: room} if room < config.max_batch else {}
         return super().chunking(config) | fewer
 
     def speculation(self, export: Export, before: Options) -> Options:
         config, settings = export.config, _speculation_in(before)
-        kind, model = split_draft(config.draft)
+        kind, model = config.proposer.kind, config.proposer.model
         if not settings:
             settings = {
                 "method": "draft_model" if kind == "model" else kind,
@@ -66,18 +67,18 @@ class Vllm(Launchable):
 
     def drafting(self, options: Options) -> tuple[str, Any]:
         if not (settings := _speculation_in(options)):
-            return "none", 0
+            return NO_DRAFT, 0
         model, k = settings.get("model", ""), settings.get("num_speculative_tokens", 1)
         method = settings.get("method") or ("ngram" if model == "ngram" else "draft_model")
         method = "mtp" if method.endswith("mtp") else method
         schedule = {low: min(each, k) for low, _, each in settings.get(_SCHEDULE, ())}
-        if method in HEADS and model:
-            return f"{method}:{model}", schedule or k
+        if method in HEAD_KINDS and model:
+            return draft_name(method, model), schedule or k
         if method not in ("draft_model", "ngram", "mtp"):
             raise ValueError(f"the tuner cannot vary the method `{method}`")
         return model if method == "draft_model" else method, schedule or k
 
-    def report(self, ask: Ask, options: Options, log: str) -> Report:
+    def server_info(self, ask: Ask, options: Options, log: str) -> ServerInfo:
         version, context = ask("/version")["version"], ask("/v1/models")["data"][0]["max_model_len"]
         line = re.search(r"^\w+:cache_config_info\{.*", ask("/metrics"), re.MULTILINE)
         cache = dict(re.findall(r'(\w+)="(\d+)"', line[0] if line else ""))
@@ -87,8 +88,8 @@ class Vllm(Launchable):
         chunk = int(logged[1]) if logged else 2048
         # It reports no limit on sequences, whose default goes with the device and the chunk.
         usual = 128 if "Platform cpu" in log or "device_config=cpu" in log else 256
-        seats = options.get("max-num-seqs") or min(1024 if chunk >= 8192 else usual, chunk)
-        return Report(version, context, tokens, block, chunk, int(seats))
+        max_batch = options.get("max-num-seqs") or min(1024 if chunk >= 8192 else usual, chunk)
+        return ServerInfo(version, context, tokens, block, chunk, int(max_batch))
 
 
 class Aphrodite(Vllm):

@@ -7,13 +7,13 @@ from statistics import median
 from typing import Any
 
 from tuner.measure.rounds import MIN_ROUNDS, rounds_of
-from tuner.measure.schedules import Room, Schedule
+from tuner.measure.schedules import Remaining, Schedule
 from tuner.measure.statistics import FIRST_LOOK, INTERIM_ALPHA, final_alpha
 from tuner.measure.steadiness import Watchdog
 from tuner.measure.traffic import Traffic
-from tuner.measure.verdict import Standing
-from tuner.result import Stop
-from tuner.workers import Workers
+from tuner.measure.verdict import Analysis
+from tuner.measure.workers import WorkerPool
+from tuner.storage.result import Stop
 
 _PRECISION = math.log(1.1)  # Where rounds need no launch, a gain is measured to within this.
 _CAUTION = 1.15  # A round is planned to take this much longer than it usually does.
@@ -28,7 +28,7 @@ class ConfirmLoop:
         self,
         traffic: Traffic,
         schedule: Schedule,
-        workers: Workers,
+        workers: WorkerPool,
         seconds_left: Callable[[], float],
         save: Callable[[], None],
     ) -> None:
@@ -49,37 +49,37 @@ class ConfirmLoop:
         With `more`, even a settled verdict gets further rounds. With `must_advance`, a study that
         is not settled gets some even if the budget has no room for them.
         """
-        self._traffic.record(0)  # A newcomer's draft may not have read the record yet.
+        self._traffic.update_record()  # A newcomer's draft may not have read the record yet.
         self._save()
         watchdog = Watchdog(self._traffic)
-        while self._measurements.able:
-            standing = self._interim()
-            if self._settled(standing) and not more:
+        while self._measurements.eligible:
+            analysis = self._interim()
+            if self._settled(analysis) and not more:
                 return "settled"
-            active = self._active(standing)
-            if self._record_more(standing, active):
+            active = self._active(analysis)
+            if self._record_more(analysis, active):
                 continue
-            if isinstance(batches := self._plan(standing, active, must_advance), str):
-                return "settled" if self._settled(standing) else batches
+            if isinstance(batches := self._plan(analysis, active, must_advance), str):
+                return "settled" if self._settled(analysis) else batches
             self._measure(batches, active, watchdog)
             more = must_advance = False
             after_batch()
-            self._traffic.record(0)
+            self._traffic.update_record()
         return "settled"
 
-    def final(self) -> Standing:
+    def final(self) -> Analysis:
         """Take this run's last look. Unless the study was settled, a later run pays for it."""
         measurements = self._measurements
-        standing = Standing(self._traffic, final_alpha(self._look))
+        analysis = Analysis(self._traffic, final_alpha(self._look))
         count = len(measurements.rounds)
-        counts = standing.count(standing.best) >= MIN_ROUNDS and not self._settled(self._interim())
+        counts = analysis.count(analysis.best) >= MIN_ROUNDS and not self._settled(self._interim())
         if counts and count not in measurements.final_looks:
             measurements.final_looks.append(count)
-        return standing
+        return analysis
 
     def affords(self, newcomers: int) -> bool:
         """Say whether a verdict stays in reach if so many more candidates join."""
-        if not self._measurements.able:
+        if not self._measurements.eligible:
             return newcomers <= 2 or self._schedule.has_launches(newcomers)
         seconds = self._round_seconds(self._active(self._interim()))
         seconds |= {-1 - newcomer: seconds[min(seconds)] for newcomer in range(newcomers)}
@@ -89,13 +89,13 @@ class ConfirmLoop:
     def has_launches(self, newcomers: int) -> bool:
         return self._schedule.has_launches(len(self._active(self._interim())) + newcomers)
 
-    def to_settle(self, standing: Standing) -> tuple[int, float] | None:
+    def to_settle(self, analysis: Analysis) -> tuple[int, float] | None:
         """Estimate the further rounds and seconds that a verdict needs, if the figures stay as they
         are. Return None if no number of rounds on these prompts would do."""
-        active, alpha = self._active(standing), final_alpha(self._look + 1)
-        done = min(map(standing.count, active))
+        active, alpha = self._active(analysis), final_alpha(self._look + 1)
+        done = min(map(analysis.count, active))
         total = done + 1 if done >= MIN_ROUNDS else FIRST_LOOK
-        while done >= MIN_ROUNDS and not standing.would_settle(total / done, alpha):
+        while done >= MIN_ROUNDS and not analysis.would_settle(total / done, alpha):
             if (total := math.ceil(total * 1.2)) > _MOST_ROUNDS:
                 return None
         seconds = self._schedule.seconds(total - done, self._round_seconds(active))
@@ -105,22 +105,22 @@ class ConfirmLoop:
     def _look(self) -> int:
         return len({*self._measurements.final_looks, len(self._measurements.rounds)})
 
-    def _interim(self) -> Standing:
-        return Standing(self._traffic, min(INTERIM_ALPHA, final_alpha(self._look)))
+    def _interim(self) -> Analysis:
+        return Analysis(self._traffic, min(INTERIM_ALPHA, final_alpha(self._look)))
 
-    def _settled(self, standing: Standing) -> bool:
-        if standing.verdict == "unconfirmed" or standing.count(standing.best) < FIRST_LOOK:
+    def _settled(self, analysis: Analysis) -> bool:
+        if analysis.verdict == "unconfirmed" or analysis.count(analysis.best) < FIRST_LOOK:
             return False
-        speedup, alpha = standing.speedup, final_alpha(self._look)
-        if speedup and standing.verdict == "speculate" and not self._schedule.restarts:
-            within_reach = speedup.projected(_MOST_ROUNDS).reach(alpha) < _PRECISION
-            if within_reach and speedup.reach(alpha) > _PRECISION:
+        speedup, alpha = analysis.speedup, final_alpha(self._look)
+        if speedup and analysis.verdict == "speculate" and not self._schedule.restarts:
+            within_reach = speedup.projected(_MOST_ROUNDS).half_width(alpha) < _PRECISION
+            if within_reach and speedup.half_width(alpha) > _PRECISION:
                 return False
-        return not standing.open_rivals()
+        return not analysis.open_rivals()
 
-    def _active(self, standing: Standing) -> list[int]:
-        able = self._measurements.able
-        return sorted({*able[:1], *standing.leaders, *standing.open_rivals()})
+    def _active(self, analysis: Analysis) -> list[int]:
+        eligible = self._measurements.eligible
+        return sorted({*eligible[:1], *analysis.leaders, *analysis.open_rivals()})
 
     def _round_seconds(self, active: list[int]) -> dict[int, float]:
         """Return a cautious guess of each candidate's time for a round."""
@@ -133,11 +133,13 @@ class ConfirmLoop:
             seconds[index] = _CAUTION * median(totals)
         return seconds
 
-    def _record_more(self, standing: Standing, active: list[int]) -> bool:
+    def _record_more(self, analysis: Analysis, active: list[int]) -> bool:
         """Record further prompts while their variety is a large part of the interval."""
-        traffic, speedup, recorded = self._traffic, standing.speedup, self._measurements.recorded
+        traffic, speedup, recorded = self._traffic, analysis.speedup, self._measurements.recorded
         if speedup and speedup.noise:
-            wanted = speedup.prompt_reach(standing.alpha) > speedup.reach(standing.alpha) / 2
+            wanted = (
+                speedup.prompt_half_width(analysis.alpha) > speedup.half_width(analysis.alpha) / 2
+            )
         else:
             wanted = not (recorded or self._schedule.restarts)
         room = traffic.recordable(active) - recorded
@@ -153,16 +155,16 @@ class ConfirmLoop:
         self._save()
         return True
 
-    def _plan(self, standing: Standing, active: list[int], must: bool) -> list[list[int]] | Stop:
+    def _plan(self, analysis: Analysis, active: list[int], must: bool) -> list[list[int]] | Stop:
         """Return the numbers of the next rounds, in batches, or else what has run out."""
-        done, workers = min(map(standing.count, active)), len(self._workers)
+        done, workers = min(map(analysis.count, active)), len(self._workers)
         left = self._most_rounds - done
         if left <= 0:
             return "rounds"
         if not self._schedule.has_launches(len(active)):
             return "launches"
         seconds = self._round_seconds(active)
-        room = Room(math.ceil(left / workers), max(self._seconds_left(), 0), seconds)
+        room = Remaining(math.ceil(left / workers), max(self._seconds_left(), 0), seconds)
         sizes = self._schedule.plan(done, room) or ([1] if must else [])
         if not sizes:
             return "budget"
@@ -186,9 +188,9 @@ class ConfirmLoop:
                 if place < len(self._workers) or seconds <= self._seconds_left():
                     yield numbers
 
-        def measure(testbed: Any, numbers: list[int]) -> None:
+        def measure(worker: Any, numbers: list[int]) -> None:
             started, seconds = time.time(), self._round_seconds(active)
-            measurements.rounds += self._schedule.measure(testbed, numbers, seconds, watchdog)
+            measurements.rounds += self._schedule.measure(worker, numbers, seconds, watchdog)
             measurements.measured_at = measurements.measured_at or started
             self._save()
 

@@ -5,24 +5,25 @@ from typing import Any
 
 from runtime.config import EngineConfig, FormatVersion
 from runtime.errors import UserError
+from tuner.measure.scoring import Score
 from tuner.replay.costs import Timing
-from tuner.result import Equality, Stop
-from tuner.runs import Run
-from tuner.scoring import Score
-from tuner.space import Choices
+from tuner.storage.folder import StudyFolder, study_file
+from tuner.storage.result import Equality, Stop
+from tuner.workload.runs import Run
 
 MIN_ROUNDS = 3  # With fewer there is no interval, and so no verdict.
+_FILE = "rounds.json"
 
 
-class CandidateError(UserError):
+class FinalistError(UserError):
     """The engine could not serve with one candidate's config."""
 
 
 @dataclass
-class Candidate:
+class Finalist:
     """A finalist while it is being measured. Other code names it by its index."""
 
-    choices: Choices
+    knobs: dict[str, Any]  # These are its values in the search space.
     config: EngineConfig
     complexity: tuple[int, ...]
     predicted: Score
@@ -35,8 +36,8 @@ class Candidate:
     may_win: bool = True
 
     @property
-    def speculative(self) -> bool:
-        return self.config.draft != "none"
+    def speculates(self) -> bool:
+        return self.config.speculates
 
 
 @dataclass
@@ -64,8 +65,8 @@ class Measurements:
     setting: str = ""  # A fingerprint of the engine and its speed when these were measured.
     measured_at: float = 0  # The Unix time of the first round.
     sizes: list[int] = field(default_factory=list)  # The requests in a round, for each load.
-    candidates: list[Candidate] = field(default_factory=list)
-    waiting: list[Candidate] = field(default_factory=list)  # These had no time or launch yet.
+    finalists: list[Finalist] = field(default_factory=list)
+    waiting: list[Finalist] = field(default_factory=list)  # These had no time or launch yet.
     rounds: list[Round] = field(default_factory=list)
     timings: list[Timing] = field(default_factory=list)
     recorded: int = 0  # The prompts recorded for the interval, beyond those of the search.
@@ -79,15 +80,23 @@ class Measurements:
     seconds: float = 0  # The time that earlier runs of this study took.
 
     @property
-    def able(self) -> list[int]:
+    def eligible(self) -> list[int]:
         """Return the candidates that run, and that have changed no answer."""
         return [
             index
-            for index, candidate in enumerate(self.candidates)
-            if not (candidate.failure or candidate.equality.faults)
+            for index, finalist in enumerate(self.finalists)
+            if not (finalist.failure or finalist.equality.faults)
         ]
 
 
 def rounds_of(rounds: list[Round], *indices: int) -> list[Round]:
     """Return the rounds in which all of these candidates took part."""
     return [each for each in rounds if all(index in each.runs for index in indices)]
+
+
+def read_measurements(folder: StudyFolder, study: str) -> Measurements:
+    return folder.read(study_file(study, _FILE), Measurements) or Measurements()
+
+
+def write_measurements(folder: StudyFolder, study: str, measurements: Measurements) -> None:
+    folder.write(study_file(study, _FILE), Measurements, measurements)

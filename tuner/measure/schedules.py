@@ -5,12 +5,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from tuner.measure.rounds import CandidateError, Round
+from tuner.measure.rounds import FinalistError, Round
 from tuner.measure.statistics import next_look
 from tuner.measure.steadiness import Runs, Watchdog
 from tuner.measure.traffic import Traffic
-from tuner.runs import Run
-from tuner.workload.traffic import Window
+from tuner.workload.runs import Run
+from tuner.workload.windows import Window
 
 T = TypeVar("T")
 Serve = Callable[[Window], Run]
@@ -21,17 +21,17 @@ _SMALLEST_BLOCK = 2
 _OVERRUN = 1.5  # A block is cut short once its first launch is this far behind its plan.
 
 
-class Backend(Protocol):
+class Measurer(Protocol):
     """An engine, as far as measuring on it goes."""
 
-    def run(self, testbed: Any, index: int, work: Callable[[Serve], T]) -> T:
+    def run(self, worker: Any, index: int, work: Callable[[Serve], T]) -> T:
         """Call `work` while the engine has a candidate's config, or raise CandidateError."""
 
-    def finish(self, testbed: Any, rounds: list[Round]) -> None:
+    def finish(self, worker: Any, rounds: list[Round]) -> None:
         """Compare the answers of rounds that are about to be stored."""
 
 
-class Launcher(Backend, Protocol):
+class Launcher(Measurer, Protocol):
     @property
     def start_seconds(self) -> float: ...
 
@@ -39,7 +39,7 @@ class Launcher(Backend, Protocol):
     def launches_left(self) -> int: ...
 
 
-class Room(NamedTuple):
+class Remaining(NamedTuple):
     """What one worker has left for further rounds."""
 
     rounds: int
@@ -52,42 +52,42 @@ class Interleaved:
 
     restarts = False
 
-    def __init__(self, backend: Backend, traffic: Traffic) -> None:
-        self._backend, self._traffic = backend, traffic
+    def __init__(self, measurer: Measurer, traffic: Traffic) -> None:
+        self._measurer, self._traffic = measurer, traffic
 
     def seconds(self, rounds: int, round_seconds: dict[int, float]) -> float:
         return rounds * sum(round_seconds.values())
 
-    def has_launches(self, candidates: int) -> bool:
+    def has_launches(self, finalists: int) -> bool:
         return True
 
-    def plan(self, done: int, room: Room) -> list[int]:
+    def plan(self, done: int, remaining: Remaining) -> list[int]:
         """Return the sizes of one worker's batches before the next look."""
         look = ROUNDS_BEFORE_CORRECTION if done < ROUNDS_BEFORE_CORRECTION else next_look(done)
-        fitting = room.seconds / self.seconds(1, room.round_seconds)
-        return [1] * int(min(look - done, room.rounds, fitting))
+        fitting = remaining.seconds / self.seconds(1, remaining.round_seconds)
+        return [1] * int(min(look - done, remaining.rounds, fitting))
 
     def measure(
-        self, testbed: Any, numbers: list[int], round_seconds: dict[int, float], watchdog: Watchdog
+        self, worker: Any, numbers: list[int], round_seconds: dict[int, float], watchdog: Watchdog
     ) -> list[Round]:
         (number,), measurements = numbers, self._traffic.measurements
         windows = self._traffic.windows(number)
 
         def serve_all() -> Runs:
-            runs, due = {}, [index for index in round_seconds if index in measurements.able]
+            runs, due = {}, [index for index in round_seconds if index in measurements.eligible]
             turn = number % max(len(due), 1)  # Each goes first in turn, so that drift favours none.
             for index in due[turn:] + due[:turn]:
                 try:
-                    runs[index] = self._backend.run(
-                        testbed, index, lambda serve: list(map(serve, windows))
+                    runs[index] = self._measurer.run(
+                        worker, index, lambda serve: list(map(serve, windows))
                     )
-                except CandidateError as error:
-                    measurements.candidates[index].failure = str(error)
+                except FinalistError as error:
+                    measurements.finalists[index].failure = str(error)
             return runs
 
         runs = watchdog.measure(number, serve_all)
-        rounds = [Round(number, testbed.name, runs)] if runs else []
-        self._backend.finish(testbed, rounds)
+        rounds = [Round(number, worker.name, runs)] if runs else []
+        self._measurer.finish(worker, rounds)
         return rounds
 
 
@@ -97,38 +97,38 @@ class Bracketed:
 
     restarts = True
 
-    def __init__(self, backend: Launcher, traffic: Traffic) -> None:
-        self._backend, self._traffic = backend, traffic
+    def __init__(self, measurer: Launcher, traffic: Traffic) -> None:
+        self._measurer, self._traffic = measurer, traffic
         self._size = max(math.ceil(traffic.study.usual_rounds / _PLANNED_BLOCKS), _SMALLEST_BLOCK)
 
     def seconds(self, rounds: int, round_seconds: dict[int, float]) -> float:
         launches = math.ceil(rounds / self._size) * (len(round_seconds) + 1)
         each = sum(round_seconds.values()) + round_seconds[0]
-        return launches * self._backend.start_seconds + rounds * each
+        return launches * self._measurer.start_seconds + rounds * each
 
-    def has_launches(self, candidates: int) -> bool:
-        return self._backend.launches_left > candidates
+    def has_launches(self, finalists: int) -> bool:
+        return self._measurer.launches_left > finalists
 
-    def plan(self, done: int, room: Room) -> list[int]:
+    def plan(self, done: int, remaining: Remaining) -> list[int]:
         """One block says little of how launches differ, so the first leaves time for a second."""
-        sizes = range(min(self._size, room.rounds), 0, -1)
+        sizes = range(min(self._size, remaining.rounds), 0, -1)
         for blocks, least in ((1 if done else 2, _SMALLEST_BLOCK), (1, 1)):
             for size in sizes:
                 if (
                     size >= least
-                    and blocks * self.seconds(size, room.round_seconds) <= room.seconds
+                    and blocks * self.seconds(size, remaining.round_seconds) <= remaining.seconds
                 ):
                     return [size]
         return []
 
     def measure(
-        self, testbed: Any, numbers: list[int], round_seconds: dict[int, float], watchdog: Watchdog
+        self, worker: Any, numbers: list[int], round_seconds: dict[int, float], watchdog: Watchdog
     ) -> list[Round]:
         measurements = self._traffic.measurements
 
         def launch(index: int, seconds: float = math.inf) -> list[list[Run]]:
-            return self._backend.run(
-                testbed, index, partial(self._serve, index, numbers, seconds, watchdog)
+            return self._measurer.run(
+                worker, index, partial(self._serve, index, numbers, seconds, watchdog)
             )
 
         served = {0: launch(0, _OVERRUN * len(numbers) * round_seconds[0])}
@@ -137,15 +137,15 @@ class Bracketed:
         for index in others[:: -1 if measurements.rounds else 1]:
             try:
                 served[index] = launch(index)
-            except CandidateError as error:
-                measurements.candidates[index].failure = str(error)
+            except FinalistError as error:
+                measurements.finalists[index].failure = str(error)
         rounds = [
             Round(
-                number, testbed.name, {i: runs[at] for i, runs in served.items()}, numbers[0], last
+                number, worker.name, {i: runs[at] for i, runs in served.items()}, numbers[0], last
             )
             for at, (number, last) in enumerate(zip(numbers, launch(0), strict=True))
         ]
-        self._backend.finish(testbed, rounds)
+        self._measurer.finish(worker, rounds)
         return rounds
 
     def _serve(

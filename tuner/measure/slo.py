@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tuner.config.study import Limit, Study
+from tuner.measure.scoring import latencies, queue_growth
 from tuner.measure.statistics import effective_counts, upper_bound
-from tuner.result import Outcome
-from tuner.runs import Run
-from tuner.scoring import latencies, queue_growth
-from tuner.spec import Limit, Study
+from tuner.storage.result import SloStatus
+from tuner.workload.runs import Run
 
 ALPHA = 0.05
 PREDICTED_OVERLOAD = "growing queue (predicted)"
@@ -25,13 +25,13 @@ def requests_to_prove(limit: Limit) -> int:
 
 def outcomes(
     study: Study, loads: Sequence[Passes], alpha: float = ALPHA, margin: float = 0, scale: float = 1
-) -> dict[str, Outcome]:
+) -> dict[str, SloStatus]:
     """Return the outcome of each limit under all loads, and any other constraint that is missed.
 
     An outcome must also hold if all latencies are off by `margin`, a logarithm. With `scale`, it is
     the outcome that so many times more of the same data would have.
     """
-    found: dict[str, Outcome] = {}
+    found: dict[str, SloStatus] = {}
     for limit in study.limits:
         each = {_outcome(limit, passes, alpha, margin, scale) for passes in loads}
         found[limit.name] = worst(each)
@@ -45,13 +45,13 @@ def outcomes(
     return found
 
 
-def worst(found: set[Outcome]) -> Outcome:
+def worst(found: set[SloStatus]) -> SloStatus:
     if "missed" in found:
         return "missed"
     return "unknown" if "unknown" in found else "met"
 
 
-def _outcome(limit: Limit, passes: Passes, alpha: float, margin: float, scale: float) -> Outcome:
+def _outcome(limit: Limit, passes: Passes, alpha: float, margin: float, scale: float) -> SloStatus:
     seen = [[latencies(run.served)[limit.metric] for run in runs] for runs in passes]
 
     def counts(seconds: float) -> tuple[float, float]:

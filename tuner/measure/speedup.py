@@ -7,9 +7,11 @@ from functools import cache
 
 import numpy as np
 
+from tuner.config.study import Load
 from tuner.measure.rounds import MIN_ROUNDS, Round, rounds_of
+from tuner.measure.scoring import ratio_terms
 from tuner.measure.statistics import (
-    Error,
+    ErrorTerm,
     Estimate,
     Ratio,
     log_merit,
@@ -17,11 +19,9 @@ from tuner.measure.statistics import (
     with_control_variate,
 )
 from tuner.measure.traffic import Traffic
-from tuner.runs import Run
-from tuner.scoring import ratio_terms
-from tuner.spec import Load
 from tuner.workload.corpus import Prompt
-from tuner.workload.traffic import Window
+from tuner.workload.runs import Run
+from tuner.workload.windows import Window
 
 Paired = tuple[Window, Run, Run]  # A window, as two candidates served it.
 
@@ -70,7 +70,7 @@ class Comparison:
             ratio = Ratio.of(*(self._terms(side)[:, None] for side in runs))
             error = self._prompt_error(load, pairs, traffic.recorded)
             if load.kind != "concurrency":
-                error = Error(error.variance + ratio.error.variance, error.freedom)
+                error = ErrorTerm(error.variance + ratio.error.variance, error.dof)
             centres.append(ratio.centre)
             errors.append(error)
         centre, noise = with_control_variate(measured, replayed, float(np.mean(centres)))
@@ -93,18 +93,18 @@ class Comparison:
             sources = [job.source for window, *_ in pairs for job in window.jobs]
             seen.append(len(set(sources)))
             error = self._prompt_error(load, pairs, self._traffic.prompts)
-            errors.append(Error(error.variance * (1 - seen[-1] / len(sources)), error.freedom))
+            errors.append(ErrorTerm(error.variance * (1 - seen[-1] / len(sources)), error.dof))
         prompts = _over_loads(errors)
         return Estimate(measured.centre, len(rounds), measured.error, prompts, seen=min(seen))
 
-    def _prompt_error(self, load: Load, pairs: list[Paired], prompts: list[Prompt]) -> Error:
+    def _prompt_error(self, load: Load, pairs: list[Paired], prompts: list[Prompt]) -> ErrorTerm:
         """Return the error from which prompts were drawn, going by each one's share of the time.
 
         With a fixed number of requests in flight, their time end to end also sets the throughput.
         With scheduled arrivals it sets only the latency.
         """
         if load.kind != "concurrency" and self._objective != "latency":
-            return Error()
+            return ErrorTerm()
         sums: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(4))
         for window, ours, theirs in pairs:
             if not (ours.failed or theirs.failed):
@@ -112,13 +112,13 @@ class Comparison:
                     seconds = a.finished - a.arrived, b.finished - b.arrived
                     sums[job.source] += *seconds, a.tokens, b.tokens
         if not sums:
-            return Error()
+            return ErrorTerm()
         table = np.array(list(sums.values()))
         signs = (-1, 1, 1, -1) if self._objective == "throughput" else (-1, 1, 0, 0)
         influences = (table / table.sum(0)) @ signs
         return stratified_error(influences, [prompts[source].category for source in sums])
 
-    def _launch_error(self, ours: int, theirs: int | None = None) -> Error:
+    def _launch_error(self, ours: int, theirs: int | None = None) -> ErrorTerm:
         """Return the error that all rounds of a launch share, for one candidate or for a ratio.
 
         It shows in the gap between the baseline's two launches in each block, and in how a ratio
@@ -127,17 +127,17 @@ class Comparison:
         indices = (ours,) if theirs is None else (ours, theirs)
         blocks = _blocks(rounds_of(self._rounds, *indices))
         if not blocks:
-            return Error()
+            return ErrorTerm()
         squares = [self._gap(block) ** 2 / 2 for block in _blocks(self._rounds)]
         launches = sum(0.5 if index == 0 else 1 for index in indices)
-        total, freedom = sum(squares), len(squares)
+        total, dof = sum(squares), len(squares)
         if theirs is not None:
             ratios = [Ratio.of(self._table(b, ours), self._table(b, theirs)).centre for b in blocks]
             total += float(np.var(ratios)) * len(blocks) / launches
-            freedom += len(blocks) - 1
+            dof += len(blocks) - 1
         sizes = np.array(list(map(len, blocks)))
         weight = float(sizes @ sizes / sizes.sum() ** 2)
-        return Error(total / freedom * launches * weight, freedom)
+        return ErrorTerm(total / dof * launches * weight, dof)
 
     def _gap(self, block: list[Round]) -> float:
         opening, closing = sum(np.array(list(map(self._terms, each.passes(0)))) for each in block)  # type: ignore[misc]
@@ -159,7 +159,7 @@ def _blocks(rounds: list[Round]) -> list[list[Round]]:
     return list(blocks.values())
 
 
-def _over_loads(errors: list[Error]) -> Error:
+def _over_loads(errors: list[ErrorTerm]) -> ErrorTerm:
     """All loads send the same prompts, so their errors are taken to move together."""
     deviation = np.mean([np.sqrt(error.variance) for error in errors])
-    return Error(float(deviation**2), min(error.freedom for error in errors))
+    return ErrorTerm(float(deviation**2), min(error.dof for error in errors))

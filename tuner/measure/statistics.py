@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import scipy
 
-from tuner.result import Interval
+from tuner.storage.result import Interval
 
 # A study looks at its data many times, and each look is a chance to be wrong. As in Haybittle and
 # Peto's design, looks along the way get very little of the 5%, which leaves most for the last.
@@ -41,22 +41,22 @@ def final_alpha(look: int) -> float:
     return FINAL_ALPHA / look**2
 
 
-class Error(NamedTuple):
+class ErrorTerm(NamedTuple):
     """One source of error, with the degrees of freedom behind its estimate."""
 
     variance: float = 0
-    freedom: float = math.inf
+    dof: float = math.inf
 
-    def reach(self, alpha: float) -> float:
+    def half_width(self, alpha: float) -> float:
         """Return the half width of a t interval for this error alone."""
-        return float(scipy.special.stdtrit(self.freedom, 1 - alpha / 2)) * math.sqrt(self.variance)
+        return float(scipy.special.stdtrit(self.dof, 1 - alpha / 2)) * math.sqrt(self.variance)
 
-    def shrunk(self, factor: float) -> "Error":
+    def shrunk(self, factor: float) -> "ErrorTerm":
         """Return what `factor` times as much data would leave of it."""
-        return Error(self.variance / factor, self.freedom * factor)
+        return ErrorTerm(self.variance / factor, self.dof * factor)
 
 
-_NO_ERROR = Error()
+_NO_ERROR = ErrorTerm()
 
 
 @dataclass(frozen=True)
@@ -65,32 +65,36 @@ class Estimate:
 
     centre: float
     rounds: int
-    noise: Error | None = None  # None until there are enough rounds to show it.
-    prompts: Error = _NO_ERROR
-    launches: Error = _NO_ERROR
+    noise: ErrorTerm | None = None  # None until there are enough rounds to show it.
+    prompts: ErrorTerm = _NO_ERROR
+    launches: ErrorTerm = _NO_ERROR
     seen: int = 1  # The distinct prompts that it rests on,
     available: int = 1  # and those that the study has.
     replayed: bool = False  # Whether replay carried it beyond the measured prompts.
 
-    def prompt_reach(self, alpha: float) -> float:
+    def prompt_half_width(self, alpha: float) -> float:
         """A sample can miss a rare kind of prompt altogether, and its spread then shows nothing of
         it. So while prompts remain unseen, one more is allowed for, whose time under speculation
         differs from the others' by as much as their whole time."""
-        unseen = Error((1 - self.seen / self.available) / self.seen**2)
-        return math.hypot(self.prompts.reach(alpha), unseen.reach(alpha))
+        unseen = ErrorTerm((1 - self.seen / self.available) / self.seen**2)
+        return math.hypot(self.prompts.half_width(alpha), unseen.half_width(alpha))
 
-    def reach(self, alpha: float) -> float:
+    def half_width(self, alpha: float) -> float:
         """Each error keeps its own degrees of freedom, which errs on the wide side (Banerjee)."""
         if self.noise is None:
             return math.inf
-        errors = self.noise.reach(alpha), self.launches.reach(alpha), self.prompt_reach(alpha)
+        errors = (
+            self.noise.half_width(alpha),
+            self.launches.half_width(alpha),
+            self.prompt_half_width(alpha),
+        )
         return math.hypot(*errors)
 
     def interval(self, alpha: float) -> Interval:
         value = math.exp(self.centre)
         if self.noise is None:
             return Interval(value=value)
-        factor = math.exp(min(self.reach(alpha), 50))
+        factor = math.exp(min(self.half_width(alpha), 50))
         return Interval(value=value, low=value / factor, high=value * factor)
 
     def projected(self, factor: float) -> Self:
@@ -125,14 +129,14 @@ class Ratio(NamedTuple):
         return cls(centre, (len(ours) - 1) * (without.mean() - without))
 
     @property
-    def error(self) -> Error:
+    def error(self) -> ErrorTerm:
         count = len(self.deviations)
-        return Error(float(self.deviations @ self.deviations) / count / (count - 1), count - 1)
+        return ErrorTerm(float(self.deviations @ self.deviations) / count / (count - 1), count - 1)
 
 
 def with_control_variate(
     measured: Ratio, replayed: Ratio, population: float
-) -> tuple[float, Error]:
+) -> tuple[float, ErrorTerm]:
     """Move a measured ratio from its own prompts to all of the recorded ones, and return its error.
 
     `replayed` is replay's ratio on the measured rounds, and `population` its ratio on the whole
@@ -142,24 +146,24 @@ def with_control_variate(
     """
     y, x, shift = measured.deviations, replayed.deviations, population - replayed.centre
     residual = Ratio(0, y - x).error
-    scatter = max(min((y - x) @ (y - x), y @ y) / residual.freedom, 1e-12)
+    scatter = max(min((y - x) @ (y - x), y @ y) / residual.dof, 1e-12)
     prior = scatter / _SLOPE_DEVIATION**2
     slope, doubt = (x @ y + prior) / (x @ x + prior), scatter / (x @ x + prior)
     variance = residual.variance + shift**2 * float((slope - 1) ** 2 + doubt)
-    return measured.centre + shift, Error(variance, residual.freedom)
+    return measured.centre + shift, ErrorTerm(variance, residual.dof)
 
 
-def stratified_error(influences: Sequence[float], strata: Sequence[str]) -> Error:
+def stratified_error(influences: Sequence[float], strata: Sequence[str]) -> ErrorTerm:
     """Return the error of a sum over prompts that were drawn in proportion from their categories.
     Categories with too few prompts to show a spread count as one."""
     sizes = Counter(strata)
     groups = np.unique([name if sizes[name] > 2 else "" for name in strata], return_inverse=True)[1]
     counts = np.bincount(groups)
     if len(strata) <= len(counts):
-        return Error()
+        return ErrorTerm()
     centred = np.asarray(influences) - (np.bincount(groups, influences) / counts)[groups]
-    freedom = len(strata) - len(counts)
-    return Error(float(centred @ centred) * len(strata) / freedom, freedom)
+    dof = len(strata) - len(counts)
+    return ErrorTerm(float(centred @ centred) * len(strata) / dof, dof)
 
 
 def effective_counts(events: np.ndarray, totals: np.ndarray) -> tuple[float, float]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from tuner.measure.rounds import Round, rounds_of
 from tuner.measure.traffic import Traffic
-from tuner.runs import Run
+from tuner.workload.runs import Run
 
 _SUSPECT = 1.5  # A run this much slower than its config's usual ones is measured again.
 _SUSPECT_AT_FIRST = 2  # The same, where replay is all that there is to go by.
@@ -74,7 +74,7 @@ def _recovered(first: list[Run], second: list[Run]) -> bool:
     return quicker or _failed(second) < _failed(first)
 
 
-def like_rounds(traffic: Traffic) -> list[Round]:
+def steady_rounds(traffic: Traffic) -> list[Round]:
     """Return the rounds that ran at the machine's usual speed. Only those may be pooled.
 
     A round is left out if all of its candidates were slower than usual, or all faster, which
@@ -84,7 +84,7 @@ def like_rounds(traffic: Traffic) -> list[Round]:
     unsteady = {block for block, gap in launch_gaps(rounds).items() if abs(gap) > np.log(_SUSPECT)}
     rounds = [each for each in rounds if each.block not in unsteady]
     ratios = defaultdict(list)
-    for index in range(len(traffic.measurements.candidates)):
+    for index in range(len(traffic.measurements.finalists)):
         own = {
             each.number: slowness(traffic, index, each.number, each.runs[index])
             for each in rounds_of(rounds, index)

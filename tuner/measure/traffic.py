@@ -6,19 +6,15 @@ from functools import cache
 from typing import Protocol
 
 from runtime.params import ENDLESS
+from tuner.config.study import Load, Study
 from tuner.measure.rounds import Measurements
-from tuner.measure.slo import requests_to_prove
 from tuner.measure.statistics import FIRST_LOOK
-from tuner.replay.predictor import Predictor
 from tuner.replay.record import Record
 from tuner.replay.simulator import Simulator
-from tuner.runs import Run
-from tuner.spec import Load, Study
 from tuner.workload.corpus import Corpus, Prompt, shared_start
-from tuner.workload.traffic import Window, make_window
+from tuner.workload.runs import Run
+from tuner.workload.windows import Window, make_window
 
-PLANNED_ROUNDS = 12
-_SHORTEST_ROUND_SECONDS = 0.5  # Anything briefer measures the machine's jitter.
 _MOST_RECORDED = 512  # Rounds that send more prompts than this show their variety themselves.
 _OPEN_LOOP_WINDOWS = 32
 _RECORDING_BATCH = 32
@@ -69,7 +65,7 @@ class Traffic:
 
     def covers(self, index: int, number: int) -> bool:
         """Say whether replay knows how this candidate fares on every prompt up to this round."""
-        draft, further = self.measurements.candidates[index].config.draft, self._further
+        draft, further = self.measurements.finalists[index].config.draft, self._further
         guessed = draft in self._drafts or not further
         return self._can_cover(index) and guessed and self.needed(number) <= further
 
@@ -83,16 +79,20 @@ class Traffic:
 
     def recordable(self, indices: list[int]) -> int:
         """Return how many unseen prompts could be recorded to judge these candidates by."""
-        candidates = self.measurements.candidates
-        useful = any(candidates[index].speculative and self._can_cover(index) for index in indices)
+        finalists = self.measurements.finalists
+        useful = any(finalists[index].speculates and self._can_cover(index) for index in indices)
         if not useful or self.needed(2 * FIRST_LOOK) > _MOST_RECORDED:
             return 0
         return min(len(self._unseen), _MOST_RECORDED)
 
+    def update_record(self) -> None:
+        """Have the record hold every prompt recorded so far, as read by each finalist's draft."""
+        self.record(self.measurements.recorded)
+
     def record(self, count: int) -> None:
         """Extend the record to `count` unseen prompts, for the draft of every candidate."""
-        candidates, count = self.measurements.candidates, max(count, self.measurements.recorded)
-        drafts = sorted({candidate.config.draft for candidate in candidates})
+        finalists = self.measurements.finalists
+        drafts = sorted({finalist.config.draft for finalist in finalists})
         drafts = list(filter(self._recorder.records_each_prompt, drafts))
         record, start = self._simulator.record, len(self._corpus.recorded)
         if count and (count, drafts) != (self._further, self._drafts):
@@ -104,7 +104,7 @@ class Traffic:
 
     def seconds_to_record(self) -> float:
         """Return replay's time for one prompt's share of a batch without speculation."""
-        load, plain = Load("concurrency", _RECORDING_BATCH), self.measurements.candidates[0].config
+        load, plain = Load("concurrency", _RECORDING_BATCH), self.measurements.finalists[0].config
         window = self._window(load, self._corpus.recorded, _RECORDING_BATCH, 0, 0)
         return self._simulator.run(plain, window).seconds / _RECORDING_BATCH
 
@@ -115,7 +115,7 @@ class Traffic:
     def _can_cover(self, index: int) -> bool:
         """A trace pads its prompts, which replay cannot model. Goodput counts the requests under a
         limit, which a small error in replay's times would throw far off."""
-        study, draft = self.study, self.measurements.candidates[index].config.draft
+        study, draft = self.study, self.measurements.finalists[index].config.draft
         modelled = not study.workload.trace and study.objectives[0] != "goodput"
         return modelled and self._recorder.records_each_prompt(draft)
 
@@ -134,7 +134,7 @@ class Traffic:
         self, index: int, number: int, lengths: tuple[tuple[int, ...], ...] | None
     ) -> list[Run]:
         """Without `lengths`, every prompt of the round is in the record."""
-        config, runs = self.measurements.candidates[index].config, []
+        config, runs = self.measurements.finalists[index].config, []
         for place, window in enumerate(self.windows(number)):
             jobs = [
                 job._replace(source=self._source(job.source, lengths is None))
@@ -171,32 +171,8 @@ class Traffic:
         return windows
 
     def _run_record(self, index: int, prompts: int) -> list[list[tuple[Window, Run]]]:
-        config = self.measurements.candidates[index].config
+        config = self.measurements.finalists[index].config
         return [
             [(window, self._simulator.run(config, window)) for window in windows]
             for windows in self._record_windows(prompts)
         ]
-
-
-def round_sizes(predictor: Predictor, seconds: float) -> list[int]:
-    """Return each load's requests in a round, so that a config's planned rounds take `seconds`."""
-    loads = predictor.study.workload.loads
-    return [_round_size(predictor, load, seconds / PLANNED_ROUNDS / len(loads)) for load in loads]
-
-
-def _round_size(predictor: Predictor, load: Load, seconds: float) -> int:
-    """Return as many requests as `seconds` allow: from one full batch up to four, or up to what
-    the SLO needs."""
-    study = predictor.study
-    if study.workload.requests:
-        return study.workload.requests
-    run = predictor.simulator.run(predictor.plainest, predictor.windows(load)[0])
-    each = run.seconds / max(len(run.served), 1)
-    batch = math.ceil(predictor.in_flight(load))
-    least, most = (batch, 4 * batch) if load.kind == "concurrency" else (4, max(16, 8 * batch))
-    if load == ("concurrency", 1):
-        most = 1
-    proof = max(map(requests_to_prove, study.limits), default=0)
-    for_slo = math.ceil(2 * proof / min(study.usual_rounds, PLANNED_ROUNDS))
-    most = max(most, for_slo, math.ceil(_SHORTEST_ROUND_SECONDS / each))
-    return max(least, min(int(seconds / each), most, 1000))

@@ -5,12 +5,12 @@ from functools import cache, reduce
 
 from tuner.measure import slo
 from tuner.measure.rounds import MIN_ROUNDS, rounds_of
+from tuner.measure.scoring import Score, score
 from tuner.measure.speedup import Comparison
 from tuner.measure.statistics import FINAL_ALPHA, Estimate
-from tuner.measure.steadiness import like_rounds
+from tuner.measure.steadiness import steady_rounds
 from tuner.measure.traffic import Traffic
-from tuner.result import CLOSE, Interval, Outcome, Verdict
-from tuner.scoring import Score, score
+from tuner.storage.result import CLOSE, Interval, SloStatus, Verdict
 
 _EQUALS = 0.03  # Of two candidates this close, as a logarithm, the simpler is taken.
 _FAR_MORE = 100  # A leader whose SLO so many times the rounds would not prove keeps its rivals.
@@ -18,8 +18,8 @@ _UNLIKELY = 0.3  # Dropping a rival costs a few percent at worst, so it needs li
 
 
 def by_objective(speedup: Estimate, alpha: float) -> Verdict:
-    reach = speedup.reach(alpha)
-    low, high = speedup.centre - reach, speedup.centre + reach
+    half_width = speedup.half_width(alpha)
+    low, high = speedup.centre - half_width, speedup.centre + half_width
     if math.log(1 - CLOSE) < low and high < math.log(1 + CLOSE):
         return "tie"
     if low > 0:
@@ -27,27 +27,29 @@ def by_objective(speedup: Estimate, alpha: float) -> Verdict:
     return "no_speculation" if high < 0 else "unconfirmed"
 
 
-class Standing:
+class Analysis:
     """One look at the measurements, which is wrong with a chance of about `alpha` at most."""
 
     def __init__(self, traffic: Traffic, alpha: float) -> None:
         measurements, self.study = traffic.measurements, traffic.study
-        self.candidates, self._able = measurements.candidates, measurements.able
+        self.finalists, self._eligible = measurements.finalists, measurements.eligible
         self._waiting = measurements.waiting
-        self.rounds = like_rounds(traffic)
+        self.rounds = steady_rounds(traffic)
         self.comparison = Comparison(traffic, self.rounds)
         self.outcomes = cache(self._outcomes)
 
-        enough = max(min(max(map(self.count, self._able), default=0), MIN_ROUNDS), 1)
-        self._pending = [index for index in self._able if self.count(index) < enough]
+        enough = max(min(max(map(self.count, self._eligible), default=0), MIN_ROUNDS), 1)
+        self._pending = [index for index in self._eligible if self.count(index) < enough]
         plain, drafted = self._sides = self._side(False), self._side(True)
         # The best of several is the likeliest to be lucky. That adds to only one end's error, so a
         # two-sided interval already allows for two.
         self.alpha = alpha * 2 / max(len(plain), len(drafted), 2)
         self._slo_alpha = alpha * slo.ALPHA / FINAL_ALPHA
 
-        self.baseline, self.contender = self._leader(plain), self._leader(drafted)
-        self.leaders = [index for index in (self.baseline, self.contender) if index is not None]
+        self.baseline, self.best_speculative = self._leader(plain), self._leader(drafted)
+        self.leaders = [
+            index for index in (self.baseline, self.best_speculative) if index is not None
+        ]
         self.speedup = self.comparison.speedup(*self.leaders[::-1]) if plain and drafted else None
         self.verdict, self.best = self._decide()
 
@@ -66,20 +68,22 @@ class Standing:
         passes = [runs for each in rounds_of(self.rounds, index) for runs in each.passes(index)]
         return score(self.study, list(zip(*passes, strict=True)))
 
-    def slo(self, index: int, scale: float = 1) -> Outcome:
+    def slo(self, index: int, scale: float = 1) -> SloStatus:
         return slo.worst(set(self.outcomes(index, scale).values()))
 
     def open_rivals(self) -> list[int]:
         """Return the candidates, beside the leaders, that could still change the answer."""
         current = [
             index
-            for index in self._able
-            if self.candidates[index].current
+            for index in self._eligible
+            if self.finalists[index].current
             and len(rounds_of(self.rounds, index, self.best)) < MIN_ROUNDS
         ]
         rivals = [
             index
-            for side, leader in zip(self._sides, (self.baseline, self.contender), strict=True)
+            for side, leader in zip(
+                self._sides, (self.baseline, self.best_speculative), strict=True
+            )
             for index in side
             if leader is not None and leader != index and self._may_overtake(index, leader)
         ]
@@ -96,24 +100,24 @@ class Standing:
             return not self._may_gain(alpha, scale)
         return verdict == "speculate"
 
-    def _outcomes(self, index: int, scale: float = 1) -> dict[str, Outcome]:
+    def _outcomes(self, index: int, scale: float = 1) -> dict[str, SloStatus]:
         rounds = rounds_of(self.rounds, index)
         loads = list(zip(*(zip(*each.passes(index), strict=True) for each in rounds), strict=True))
-        margin = self.comparison.launch_error(index).shrunk(scale).reach(2 * self._slo_alpha)
+        margin = self.comparison.launch_error(index).shrunk(scale).half_width(2 * self._slo_alpha)
         found = slo.outcomes(self.study, loads, self._slo_alpha, margin, scale)
-        if self.candidates[index].overloaded:
+        if self.finalists[index].overloaded:
             found[slo.PREDICTED_OVERLOAD] = "missed"
         return found
 
-    def _side(self, speculative: bool) -> list[int]:
+    def _side(self, speculates: bool) -> list[int]:
         """Return the candidates of one kind that can be judged, simplest first."""
         side = [
             index
-            for index in self._able
-            if self.candidates[index].speculative == speculative and index not in self._pending
+            for index in self._eligible
+            if self.finalists[index].speculates == speculates and index not in self._pending
         ]
-        side = [index for index in side if self.candidates[index].may_win] or side
-        return sorted(side, key=lambda index: self.candidates[index].complexity)
+        side = [index for index in side if self.finalists[index].may_win] or side
+        return sorted(side, key=lambda index: self.finalists[index].complexity)
 
     def _leader(self, side: list[int]) -> int | None:
         if not side:
@@ -129,7 +133,7 @@ class Standing:
         """Of two that never met, the earlier had been beaten before the later one joined."""
         if not (speedup := self.comparison.speedup(other, simpler)):
             return max(simpler, other)
-        return other if speedup.centre > min(_EQUALS, speedup.reach(FINAL_ALPHA)) else simpler
+        return other if speedup.centre > min(_EQUALS, speedup.half_width(FINAL_ALPHA)) else simpler
 
     def _may_overtake(self, rival: int, leader: int) -> bool:
         speedup = self.comparison.speedup(rival, leader)
@@ -138,33 +142,35 @@ class Standing:
         if speedup.rounds < MIN_ROUNDS or self.slo(leader, _FAR_MORE) != "met":
             return True
         equal = abs(speedup.centre) < _EQUALS
-        return not equal and speedup.centre + speedup.reach(_UNLIKELY) > _EQUALS
+        return not equal and speedup.centre + speedup.half_width(_UNLIKELY) > _EQUALS
 
     def _may_gain(self, alpha: float, scale: float = 1) -> list[int]:
         """Speculation is not ruled out while any of its candidates may be clearly faster."""
         if self.baseline is None or not self.speedup or self.speedup.centre > math.log(1 + CLOSE):
             return []
-        rivals = (i for i in self._sides[True] if i != self.contender and self.slo(i) != "missed")
+        rivals = (
+            i for i in self._sides[True] if i != self.best_speculative and self.slo(i) != "missed"
+        )
         speedups = {index: self.comparison.speedup(index, self.baseline) for index in rivals}
         return [
             index
             for index, speedup in speedups.items()
             if not speedup
-            or speedup.centre + speedup.projected(scale).reach(alpha) > math.log(1 + CLOSE)
+            or speedup.centre + speedup.projected(scale).half_width(alpha) > math.log(1 + CLOSE)
         ]
 
     def _decide(self) -> tuple[Verdict, int]:
         if not self.leaders:
-            return "unconfirmed" if self._able else "infeasible", 0
+            return "unconfirmed" if self._eligible else "infeasible", 0
         verdict, best = self._choose()
-        speculates = self.candidates[best].speculative
+        speculates = self.finalists[best].speculates
         doubts = [
             self.count(best) < MIN_ROUNDS,
             self.slo(best) == "unknown",
             not speculates and self._may_gain(self.alpha),
-            verdict != "speculate" and any(each.speculative for each in self._waiting),
+            verdict != "speculate" and any(each.speculates for each in self._waiting),
             any(
-                verdict == "infeasible" or self.candidates[index].speculative != speculates
+                verdict == "infeasible" or self.finalists[index].speculates != speculates
                 for index in self._pending
             ),
         ]
@@ -180,7 +186,7 @@ class Standing:
             ahead = self.speedup and self.speedup.centre > math.log(1 + CLOSE)
             return verdict, viable[-1] if verdict == "speculate" or ahead else viable[0]
         (best,) = viable
-        side: Verdict = "speculate" if self.candidates[best].speculative else "no_speculation"
+        side: Verdict = "speculate" if self.finalists[best].speculates else "no_speculation"
         proven = all(self._proven_to_miss(index) for index in self.leaders if index != best)
         return side if proven or verdict == side else "unconfirmed", best
 

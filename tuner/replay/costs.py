@@ -16,7 +16,7 @@ import numpy as np
 import scipy  # which loads a subpackage when it is first used, and replay alone needs none
 
 from runtime.proposers.adaptive import PassCosts
-from runtime.step import DRAFT_REREAD, Work, bucket, verify_chunks
+from runtime.step import DRAFT_REREAD, ScheduledRequest, bucket, verify_chunks
 
 KNOTS = (1, 2, 4, 6, 8, 12, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 DRAFT, SCORE, VERIFY, HOST = range(4)
@@ -36,23 +36,23 @@ class StepLoad(NamedTuple):
     draft_pairs: int
 
 
-def describe(step: list[Work]) -> StepLoad:
+def describe(step: list[ScheduledRequest]) -> StepLoad:
     rows = keys = pairs = draft_rows = draft_keys = draft_pairs = 0
     ks, depths = [], []
-    for work in step:
-        k = work.k
-        count = work.rows + k
-        end = work.length - work.behind + count
+    for scheduled in step:
+        k = scheduled.k
+        count = scheduled.rows + k
+        end = scheduled.length - scheduled.uncomputed + count
         rows += count
         keys += end
         pairs += count * (end - count // 2)
-        if work.rows == work.behind:
+        if scheduled.rows == scheduled.uncomputed:
             ks.append(k)
-        if count := work.draft_rows:
-            end = work.length - work.draft_behind + count
+        if count := scheduled.draft_rows:
+            end = scheduled.length - scheduled.draft_uncomputed + count
             draft_rows += count
-            draft_keys += (work.depth or 1) * end
-            depths.append(work.depth)
+            draft_keys += (scheduled.depth or 1) * end
+            depths.append(scheduled.depth)
             draft_pairs += count * (end - count // 2)
     return StepLoad(
         len(step), rows, draft_rows, tuple(ks), tuple(depths), keys, pairs, draft_keys, draft_pairs

@@ -4,17 +4,19 @@ up: it reads every row that the target does, in the same step."""
 from dataclasses import dataclass, field
 
 from runtime.budget import Capacity
-from runtime.config import BLOCK_TOKENS, EngineConfig, is_model
+from runtime.config import EngineConfig
 from runtime.errors import BudgetError
-from runtime.proposers.planner import DraftPlanner
-from runtime.request import Request
-from runtime.scheduler import Scheduler
-from runtime.step import Work
+from runtime.limits import BLOCK_TOKENS
+from runtime.proposers.draft_model import DraftModel
+from runtime.proposers.interface import DraftKv
+from runtime.proposers.registry import NO_DRAFT
+from runtime.scheduler import SchedulingPolicy
+from runtime.step import ScheduledRequest
 from tuner.replay.costs import StepLoad
 
 
 @dataclass
-class Policy:
+class ExternalPolicy:
     context: int
     kv_tokens: dict[str, int]  # as the engine reported with each draft that it could run
     block_tokens: int
@@ -26,7 +28,7 @@ class Policy:
 
     def correction(self, config: EngineConfig, batch: int) -> float:
         """A draft's own correction holds only while it is switched on."""
-        plain = self.corrections.get("none", 1)
+        plain = self.corrections.get(NO_DRAFT, 1)
         return self.corrections.get(config.draft, plain) if config.k_at(batch) else plain
 
     def capacity(self, config: EngineConfig) -> Capacity:
@@ -36,14 +38,22 @@ class Policy:
         context = min(self.context, tokens)
         return Capacity(0, 0, 0, -(-tokens // BLOCK_TOKENS), 0, context, context)
 
-    @property
-    def scheduler(self) -> type[Scheduler]:
-        return _PrefillFirst if self.prefill_first else _DecodeFirst
+    def scheduling(self, config: EngineConfig) -> SchedulingPolicy:
+        proposer = LockStepDraft(config.draft) if config.proposer.needs_kv else None
+        return SchedulingPolicy(0, self.prefill_first, proposer)
+
+
+class LockStepDraft(DraftModel):
+    """It shares the target's blocks and reads what the target reads, so it never catches up."""
+
+    def plan_model(self, scheduled: ScheduledRequest, k: int, budget: int, kv: DraftKv) -> int:
+        scheduled.k = scheduled.depth = k
+        return 0
 
 
 def in_lock_step(load: StepLoad, config: EngineConfig, drafts_ahead: bool) -> StepLoad:
     """`load` with the work that an outside engine's draft does in that step."""
-    if not is_model(config.draft):
+    if not config.proposer.needs_kv:
         return load
     k = config.k_at(load.entries)
     depths = (k,) * load.entries if drafts_ahead else load.ks or (0,)
@@ -51,28 +61,3 @@ def in_lock_step(load: StepLoad, config: EngineConfig, drafts_ahead: bool) -> St
     return load._replace(
         draft_rows=load.rows, depths=depths, draft_keys=keys, draft_pairs=load.pairs
     )
-
-
-class _LockStepPlanner(DraftPlanner):
-    def _plan_draft_model(self, work: Work, k: int, allowance: int) -> int:
-        work.k = work.depth = k
-        return 0
-
-
-class _DecodeFirst(Scheduler):
-    planner_type = _LockStepPlanner
-    prefill_share = 0
-
-
-class _PrefillFirst(_DecodeFirst):
-    def _schedule(self) -> list[Work]:
-        self._decoding = False
-        if step := super()._schedule():
-            return step
-        self._decoding = True
-        return super()._schedule()
-
-    def _schedule_decodes(self) -> tuple[list[Work], list[Request]]:
-        if self._decoding:
-            return super()._schedule_decodes()
-        return [], [each for each in self.running if each.length - each.target.computed > 1]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from runtime.config import MAX_K
+from runtime.limits import MAX_K
 from runtime.proposers.branching import OPTIONS, rank_nodes
 from runtime.proposers.lookup import SuffixIndex
 from tuner.workload.corpus import Prompt

@@ -6,23 +6,25 @@ from functools import cache, partial
 from itertools import cycle, islice
 from typing import NamedTuple
 
-from runtime.budget import Capacity, Footprint, divide
-from runtime.config import MAX_K, EngineConfig, is_model
+from runtime.budget import Capacity, Footprint, divide_memory
+from runtime.config import EngineConfig
+from runtime.limits import MAX_K
+from runtime.proposers.registry import proposer_for
 from runtime.request import Request
-from runtime.scheduler import Scheduler
-from runtime.step import Outcome, Work, bucket, verify_chunks
-from tuner.replay.costs import CostModel, describe
-from tuner.replay.policy import Policy, in_lock_step
+from runtime.scheduler import Scheduler, SchedulingPolicy
+from runtime.step import ScheduledRequest, StepOutput, bucket, verify_chunks
+from tuner.replay.costs import CostModel, describe, steady_load
+from tuner.replay.policy import ExternalPolicy, in_lock_step
 from tuner.replay.record import Record
-from tuner.runs import Run, drive
-from tuner.workload.traffic import Job, Window
+from tuner.workload.runs import Run, drive
+from tuner.workload.windows import Job, Window
 
 _STOP = -2  # stands for an answer's last token, whether an end token or a stop string ended it
 _STOP_IDS = frozenset([_STOP])
 
 
 @dataclass(slots=True)
-class _Script:
+class _ReplayState:
     """One request's answer, and what each proposer would achieve at each of its tokens."""
 
     source: int
@@ -44,7 +46,7 @@ class _Device:
         self._now = self._free_at = 0.0
         self._config, self._policy = config, simulator.policy
         self._head_passes = cache(
-            lambda ks, entries: len(verify_chunks(ks, chunk, bucket(entries) * padded))
+            lambda ks, entries: len(verify_chunks(ks, chunk, bucket(entries) if padded else 0))
         )
 
     def monotonic(self) -> float:
@@ -56,20 +58,20 @@ class _Device:
     def lookup(self, request: Request, k: int) -> tuple[int, Sequence[int]]:
         return request.state.matches[request.output_length], range(k)
 
-    def launch(self, step: list[Work]) -> Callable[[], Outcome]:
+    def launch(self, step: list[ScheduledRequest]) -> Callable[[], StepOutput]:
         picked = []
-        for work in step:
-            if work.rows == work.behind:
-                script = work.request.state
-                if script.epoch != work.epoch:
-                    script.epoch, script.position = work.epoch, work.request.output_length
+        for scheduled in step:
+            if scheduled.rows == scheduled.uncomputed:
+                script = scheduled.request.state
+                if script.epoch != scheduled.epoch:
+                    script.epoch, script.position = scheduled.epoch, scheduled.request.output_length
                 start = script.position
-                if work.branches:
-                    runs = self._tree_runs(script.source, k=work.k, depth=work.depth)
+                if scheduled.branches:
+                    runs = self._tree_runs(script.source, k=scheduled.k, depth=scheduled.depth)
                     run = runs[start % len(runs)]
                 else:
-                    run = (script.chain_runs if work.depth else script.lookup_runs)[start]
-                script.position = start + 1 + (run if run < work.k else work.k)
+                    run = (script.chain_runs if scheduled.depth else script.lookup_runs)[start]
+                script.position = start + 1 + (run if run < scheduled.k else scheduled.k)
                 picked.append(script.tokens[start : script.position])
         load = describe(step)
         if policy := self._policy:
@@ -81,11 +83,11 @@ class _Device:
         self._now += host
         done = self._free_at = max(self._free_at, self._now) + draft + score + verify
 
-        def wait() -> Outcome:
+        def wait() -> StepOutput:
             if done > self._now:
                 self._now = done
             passes = self._head_passes(load.ks, load.entries)
-            return Outcome(picked, (draft, score, verify), passes, {})
+            return StepOutput(picked, (draft, score, verify), passes, {})
 
         return wait
 
@@ -104,12 +106,12 @@ class Simulator:
     costs: CostModel
     footprints: dict[str, Footprint]
     overlap: bool
-    policy: Policy | None = None  # an outside engine's
+    policy: ExternalPolicy | None = None  # an outside engine's
     # By `tensor_parallel`, where that differs from the base config's.
     sharded: dict[int, Machine] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._script = cache(self._write_script)
+        self._script = cache(self._replay_lists)
         self._lookups = cache(self.record.lookups)
         self._chain_runs = cache(self.record.chain_runs)
         self.tree_runs = cache(self.record.tree_runs)
@@ -125,14 +127,25 @@ class Simulator:
         if self.policy:
             return self.policy.capacity(config)
         sizes = self.of(config).footprints
-        draft = sizes[config.draft] if is_model(config.draft) else None
-        return divide(config, sizes[config.target], draft)
+        draft = sizes[config.draft] if config.proposer.needs_kv else None
+        return divide_memory(config, sizes[config.target], draft)
+
+    def knows_each_token(self, config: EngineConfig) -> bool:
+        """Say whether the record shows which draft tokens are accepted, and not only how many."""
+        return not (self.policy and config.proposer.records_guesses)
+
+    def decode_seconds(self, config: EngineConfig, batch: int, context: int) -> float:
+        """Return the time of a step in which `batch` requests of `context` tokens all decode."""
+        simulator, load = self.of(config), steady_load(batch, config.k_at(batch), context)
+        if simulator.policy:
+            load = in_lock_step(load, config, simulator.policy.drafts_ahead)
+        return sum(simulator.timer(config.draft, config.verify_chunk)(load))
 
     def run(
         self,
         config: EngineConfig,
         window: Window,
-        observe: Callable[[list[Work], Outcome], None] | None = None,
+        observe: Callable[[list[ScheduledRequest], StepOutput], None] | None = None,
     ) -> Run:
         """Raises BudgetError if `config` does not fit its memory."""
         if (other := self.of(config)) is not self:
@@ -140,14 +153,14 @@ class Simulator:
         device, capacity = _Device(self, config), self.capacity(config)
         costs = self._pass_costs(config.draft)
         policy = self.policy
-        kind = policy.scheduler if policy else Scheduler
-        scheduler = kind(config, capacity, device, device, self.overlap, costs)
+        scheduling = policy.scheduling(config) if policy else SchedulingPolicy()
+        scheduler = Scheduler(config, capacity, device, device, self.overlap, costs, scheduling)
         draft, method = config.draft, config.verification
 
         def make_request(job: Job) -> Request:
             natural = job.params.ignore_eos == self.record.prompts[job.source].params.ignore_eos
             lists = self._script(job.source, draft, method, job.params.max_tokens or 1, natural)
-            script = _Script(job.source, *lists)
+            script = _ReplayState(job.source, *lists)
             private = job.private_from
             if policy:
                 shared = self.record.prompts[job.source].shared if private is None else private
@@ -155,16 +168,19 @@ class Simulator:
             return Request(job.tokens, job.params, _STOP_IDS, None, private, state=script)
 
         drive(scheduler, scheduler.step, window.warm_up(), make_request)
-        scheduler.on_step += [observe] if observe else []
+        if observe:
+            scheduler.on_step.append(observe)
         run = drive(scheduler, scheduler.step, window, make_request)[0]
         return run.delayed(policy.request_seconds, window.concurrency) if policy else run
 
-    def _write_script(
+    def _replay_lists(
         self, source: int, draft: str, method: str, length: int, natural: bool
     ) -> tuple[list[int], list[int], list[int], list[int]]:
         """For a request of up to `length` tokens. Past the record, it repeats."""
         answer = self.record.answers[source]
-        chain_runs = self._chain_runs(source, draft, method) if is_model(draft) else [0]
+        chain_runs = (
+            self._chain_runs(source, draft, method) if proposer_for(draft).records_guesses else [0]
+        )
         needed = max(length, answer.length) + 2 * (MAX_K + 1)
         lists = answer.tokens, chain_runs, *self._lookups(source)
         tokens, chain_runs, matches, copies = (list(islice(cycle(x), needed)) for x in lists)

@@ -2,9 +2,9 @@
 
 from html import escape
 
-from runtime.config import EngineConfig, is_model
-from tuner.insights import walk
-from tuner.replay.predictor import Predictor
+from runtime.config import EngineConfig
+from tuner.replay.acceptance import replay_answer
+from tuner.search.predictor import Predictor
 
 # Underlines tell the kinds apart without their colours.
 _STYLES = {
@@ -18,8 +18,11 @@ _STYLES = {
 def token_kinds(steps: list[tuple[int, int]]) -> list[str]:
     kinds = ["undrafted"]  # the prefill's
     for drafted, accepted in steps:
-        last = "undrafted" if not drafted else "bonus" if accepted == drafted else "corrected"
-        kinds += ["accepted"] * accepted + [last]
+        kinds += ["accepted"] * accepted
+        if not drafted:
+            kinds.append("undrafted")
+        else:
+            kinds.append("bonus" if accepted == drafted else "corrected")
     return kinds
 
 
@@ -30,12 +33,14 @@ def coloured_answer(predictor: Predictor, config: EngineConfig, index: int) -> s
         )
 
     pieces = predictor.simulator.record.answers[index].pieces
-    if predictor.simulator.policy and is_model(config.draft):
+    if not predictor.simulator.knows_each_token(config):
         tokens = escape("".join(pieces))
         key = (
             "This engine counts a draft model's accepted tokens, and does not say which they were."
         )
     else:
-        tokens = "".join(map(span, token_kinds(walk(predictor, config, index)), pieces))
+        tokens = "".join(
+            map(span, token_kinds(replay_answer(predictor.simulator, config, index)), pieces)
+        )
         key = " ".join(span(kind, kind) for kind in _STYLES)
     return f'<p>{key}</p><div class="answer" style="white-space:pre-wrap">{tokens}</div>'

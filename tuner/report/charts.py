@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import pandas as pd
 import plotly.graph_objects as go
 
-from tuner.report.style import COLOURS, GREY, draft_colours, draft_name, figure, hatched, text
-from tuner.report.summary import finalist_label
-from tuner.result import Acceptance, Finalist, KnobEffect
-from tuner.scoring import UNITS
+from runtime.proposers.registry import NO_DRAFT
+from tuner.measure.scoring import UNITS
+from tuner.report.style import COLOURS, GREY, draft_colours, draft_label, figure, hatched, text
+from tuner.report.words import finalist_label
+from tuner.storage.result import Acceptance, FinalistResult, KnobEffect
 
 _MOST_POINTS = 1200
 _KNOB_COLUMNS = ["trial", "k", "prefill_chunk", "verify_chunk", "draft_kv_share"]
@@ -33,7 +34,7 @@ def _predicted_points(trials: pd.DataFrame, x: str, y: str) -> list[go.Scatter]:
             x=rows[x].tolist(),
             y=rows[y].tolist(),
             mode="markers",
-            name=draft_name(str(draft)),
+            name=draft_label(str(draft)),
             marker={
                 "symbol": rows["feasible"]
                 .map({True: "circle-open", False: "x-thin-open"})
@@ -50,7 +51,7 @@ def _predicted_points(trials: pd.DataFrame, x: str, y: str) -> list[go.Scatter]:
 
 def history(trials: pd.DataFrame, objective: str) -> go.Figure:
     lines = []
-    plain = trials[trials["draft"] == "none"]
+    plain = trials[trials["draft"] == NO_DRAFT]
     for name, rows, colour in (
         ("best so far", trials, COLOURS[-1]),
         ("best baseline", plain, GREY),
@@ -70,18 +71,18 @@ def history(trials: pd.DataFrame, objective: str) -> go.Figure:
     )
 
 
-def finalist_names(finalists: Sequence[Finalist]) -> list[str]:
+def finalist_names(finalists: Sequence[FinalistResult]) -> list[str]:
     names = list(map(finalist_label, finalists))
     return [
         name if names.count(name) == 1 else f"{name} (#{i + 1})" for i, name in enumerate(names)
     ]
 
 
-def _two_line_names(finalists: Sequence[Finalist]) -> list[str]:
+def _two_line_names(finalists: Sequence[FinalistResult]) -> list[str]:
     return [text(name).replace(", k", "<br>k") for name in finalist_names(finalists)]
 
 
-def predicted_and_measured(finalists: Sequence[Finalist], objective: str) -> go.Figure:
+def predicted_and_measured(finalists: Sequence[FinalistResult], objective: str) -> go.Figure:
     names = _two_line_names(finalists)
     bars = [
         go.Bar(
@@ -108,7 +109,7 @@ def pareto_front(trials: pd.DataFrame, latency: str, throughput: str) -> pd.Data
 
 def trade_off(
     trials: pd.DataFrame,
-    finalists: Sequence[Finalist],
+    finalists: Sequence[FinalistResult],
     load: str,
     metric: str,
     slo: dict[str, float],
@@ -170,17 +171,17 @@ def knob_importance(effects: Sequence[KnobEffect]) -> go.Figure:
 
 
 def acceptance_by_position(
-    recorded: Sequence[Acceptance], finalists: Sequence[Finalist]
+    recorded: Sequence[Acceptance], finalists: Sequence[FinalistResult]
 ) -> go.Figure:
     colours = draft_colours([a.draft for a in recorded] + [f.config["draft"] for f in finalists])
     series = [
-        (f"{draft_name(a.draft)}, predicted", a.draft, a.by_position, False) for a in recorded
+        (f"{draft_label(a.draft)}, predicted", a.draft, a.by_position, False) for a in recorded
     ]
     # Of a draft's finalists, the one with the longest line.
     lines = sorted(finalists, key=lambda f: len(f.measured_acceptance_by_position or []))
     longest = {f.config["draft"]: f.measured_acceptance_by_position or [] for f in lines}
     series += [
-        (f"{draft_name(draft)}, measured", draft, rates, True) for draft, rates in longest.items()
+        (f"{draft_label(draft)}, measured", draft, rates, True) for draft, rates in longest.items()
     ]
     traces = [
         go.Scatter(
@@ -208,7 +209,7 @@ def acceptance_by_category(recorded: Sequence[Acceptance]) -> go.Figure:
         go.Bar(
             x=[text(name) for name in entry.length_by_category],
             y=list(entry.length_by_category.values()),
-            name=f"{draft_name(entry.draft)}, k = {entry.k}",
+            name=f"{draft_label(entry.draft)}, k = {entry.k}",
             marker=hatched(colours[entry.draft]),
         )
         for entry in recorded
@@ -217,7 +218,7 @@ def acceptance_by_category(recorded: Sequence[Acceptance]) -> go.Figure:
     return figure(title, "", "tokens per step", *bars, xaxis={"type": "category"}, showlegend=True)
 
 
-def step_time(finalists: Sequence[Finalist]) -> go.Figure:
+def step_time(finalists: Sequence[FinalistResult]) -> go.Figure:
     named = zip(_two_line_names(finalists), finalists, strict=True)
     timed = {name: f.measured_seconds for name, f in named if f.measured_seconds}
     bars = [

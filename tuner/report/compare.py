@@ -2,20 +2,20 @@
 
 import pandas as pd
 
-from tuner.report.findings import Findings
-from tuner.report.summary import config_label, speedup_text
-from tuner.scoring import UNITS
+from tuner.measure.scoring import UNITS
+from tuner.report.view import StudyView
+from tuner.report.words import config_label, speedup_text
 
 
-def _facts(findings: Findings) -> dict[str, str]:
-    result = findings.result
+def _facts(view: StudyView) -> dict[str, str]:
+    result = view.result
     if result is None:
         return {"verdict": "no finished study in this folder"}
     measured = result.winner.measured if result.winner else None
     return {
         "verdict": result.verdict,
         "target": result.best["target"],
-        "loads": ", ".join(findings.loads),
+        "loads": ", ".join(view.loads),
         "winner": config_label(result.best),
         "measured": f"{measured:.4g} {UNITS[result.objective]}" if measured else "not measured",
         "measured speedup": speedup_text(result.speedup),
@@ -27,5 +27,5 @@ def _facts(findings: Findings) -> dict[str, str]:
     }
 
 
-def compare_studies(this: Findings, other: Findings) -> pd.DataFrame:
+def compare_studies(this: StudyView, other: StudyView) -> pd.DataFrame:
     return pd.DataFrame({"this study": _facts(this), "the other": _facts(other)}).fillna("")

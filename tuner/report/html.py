@@ -8,9 +8,9 @@ from plotly.offline import get_plotlyjs
 from runtime.errors import UserError
 from tuner.report import sections
 from tuner.report.answers import coloured_answer
-from tuner.report.findings import Findings
 from tuner.report.summary import change_lines, finalist_line, knob_lines, reasons
-from tuner.store import replace_file
+from tuner.report.view import StudyView
+from tuner.storage.files import replace_file
 
 _STYLE = """
 body {font: 15px/1.5 system-ui, sans-serif; max-width: 1250px; margin: 2em auto; padding: 0 1em}
@@ -31,25 +31,25 @@ def _section(title: str, section: sections.Section) -> str:
 
 
 def write_report(folder: Path, output: Path, with_text: bool) -> Path:
-    findings = Findings.last_finished(folder)
-    result, predictor, lead = findings.result, findings.predictor, findings.lead
+    view = StudyView.last_finished(folder)
+    result, predictor, lead = view.result, view.predictor, view.lead
     if not result or not predictor:
         raise UserError(f"{folder} has no finished study; `tuner run` makes one.")
     finalists = [finalist_line(finalist, result) for finalist in result.finalists]
-    load, metric = findings.loads[0], findings.latency_metrics[0]
+    load, metric = view.loads[0], view.latency_metrics[0]
     parts = [
-        f"<h1>{escape(findings.title)}</h1><p>Measured on {escape(result.hardware)}.</p>",
-        _section("Study", sections.overview(findings)),
+        f"<h1>{escape(view.title)}</h1><p>Measured on {escape(result.hardware)}.</p>",
+        _section("Study", sections.overview(view)),
         *map(bullets, (knob_lines(result) + change_lines(result), finalists)),
         bullets(reasons(result) + result.notes),
         _section(
-            "Trade-offs", sections.trade_offs(findings, load, metric, lead.draft if lead else None)
+            "Trade-offs", sections.trade_offs(view, load, metric, lead.draft if lead else None)
         ),
-        _section("Acceptance", sections.acceptance(findings)),
+        _section("Acceptance", sections.acceptance(view)),
         coloured_answer(predictor, lead, 0) if with_text and lead else "",
-        _section("Production", sections.production(findings)),
+        _section("Production", sections.production(view)),
     ]
-    head = f'<meta charset="utf-8"><title>{escape(findings.title)}</title><style>{_STYLE}</style>'
+    head = f'<meta charset="utf-8"><title>{escape(view.title)}</title><style>{_STYLE}</style>'
     head += f"<script>{get_plotlyjs()}</script>"
     page = f'<!doctype html><html lang="en">{head}{"".join(parts)}</html>'
     replace_file(output, page.encode())

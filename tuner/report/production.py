@@ -10,10 +10,10 @@ from tuner.watch.signals import Signals
 
 
 def production_charts(
-    looks: Sequence[Signals], tuned: dict[str, float | None]
+    scrapes: Sequence[Signals], tuned: dict[str, float | None]
 ) -> dict[str, go.Figure]:
     """`tuned` holds the figures that the study measured for its winner."""
-    times = [datetime.fromtimestamp(look.time, UTC) for look in looks]
+    times = [datetime.fromtimestamp(scrape.time, UTC) for scrape in scrapes]
 
     def chart(
         title: str, unit: str, values: list[float | None], level: float | None = None
@@ -24,27 +24,29 @@ def production_charts(
         drawn = figure(title, "time (UTC)", unit, line, yaxis={"rangemode": "tozero"}, height=300)
         if level is not None:
             note = {"text": "measured in the study"}
-            look = {"line": {"color": GREY}, "layer": "below", "annotation_position": "top left"}
-            drawn.add_hline(level, annotation=note, **look)
+            style = {"line": {"color": GREY}, "layer": "below", "annotation_position": "top left"}
+            drawn.add_hline(level, annotation=note, **style)
         return drawn
 
     acceptance = chart(
-        "Acceptance length", "tokens per step", [look.acceptance_length for look in looks]
+        "Acceptance length", "tokens per step", [scrape.acceptance_length for scrape in scrapes]
     )
-    expected = [look.expected_acceptance_length for look in looks]
+    expected = [scrape.expected_acceptance_length for scrape in scrapes]
     acceptance.add_scatter(
         x=times, y=expected, mode="lines", name="predicted", line={"color": GREY, "dash": "dash"}
     )
-    drifted = [look.acceptance_length if "drift" in look.alerts else None for look in looks]
+    drifted = [scrape.acceptance_length if "drift" in scrape.alerts else None for scrape in scrapes]
     acceptance.add_scatter(
         x=times, y=drifted, mode="markers", name="drift", marker={"color": COLOURS[-1], "size": 5}
     )
-    per_token = [look.mean_seconds.get("tpot") for look in looks]
+    per_token = [scrape.mean_seconds.get("tpot") for scrape in scrapes]
     return {
         "acceptance": acceptance,
-        "throughput": chart("Throughput", "tokens/s", [look.tokens_per_second for look in looks]),
+        "throughput": chart(
+            "Throughput", "tokens/s", [scrape.tokens_per_second for scrape in scrapes]
+        ),
         "batch": chart(
-            "Batch size", "requests", [look.batch for look in looks], tuned.get("batch")
+            "Batch size", "requests", [scrape.batch for scrape in scrapes], tuned.get("batch")
         ),
         "tpot": chart("Mean time per output token", "seconds", per_token, tuned.get("tpot_p50")),
     }

@@ -6,7 +6,8 @@ from typing import Any
 
 import plotly.graph_objects as go
 
-from tuner.space import short_name
+from runtime.proposers.registry import NO_DRAFT
+from tuner.config.labels import short_name
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart. Its blue is lightened, to show
 # on dark as well.
@@ -19,13 +20,13 @@ def text(value: object) -> str:
     return escape(str(value), quote=False).replace("%{", "%&#123;")
 
 
-def draft_name(draft: str) -> str:
-    return "no speculation" if draft == "none" else text(short_name(draft))
+def draft_label(draft: str) -> str:
+    return "no speculation" if draft == NO_DRAFT else text(short_name(draft))
 
 
 def draft_colours(drafts: Iterable[str]) -> dict[str, str]:
-    names = sorted(set(drafts) - {"none"})
-    return {"none": GREY} | {name: COLOURS[i % len(COLOURS)] for i, name in enumerate(names)}
+    names = sorted(set(drafts) - {NO_DRAFT})
+    return {NO_DRAFT: GREY} | {name: COLOURS[i % len(COLOURS)] for i, name in enumerate(names)}
 
 
 def hatched(colour: str) -> dict[str, Any]:

@@ -1,13 +1,14 @@
 """A result in plain words."""
 
 import math
-from datetime import date
 
-from runtime.config import KNOBS, LEVERS, EngineConfig
-from tuner.k_schedule import LOSES
-from tuner.result import CLOSE, Finalist, Interval, KnobEffect, Result, Stop
-from tuner.scoring import UNITS
-from tuner.space import label
+from runtime.config import EngineConfig
+from runtime.proposers.registry import proposer_for
+from tuner.config.engine import traits_of
+from tuner.measure.scoring import UNITS
+from tuner.report.words import config_label, counted, duration_text, finalist_label, speedup_text
+from tuner.search.k_schedule import LOSES
+from tuner.storage.result import CLOSE, Equality, FinalistResult, KnobEffect, Result, Stop
 
 _STOPS: dict[Stop | None, str] = {
     "settled": "no config could run",
@@ -19,43 +20,11 @@ _STOPS: dict[Stop | None, str] = {
 _OUTCOMES = {"met": "met", "missed": "missed", "unknown": "not known"}
 
 
-def config_label(config: dict) -> str:
-    return label(EngineConfig.parse({"target": "-", **config}))
-
-
-def finalist_label(finalist: Finalist) -> str:
-    flags = "".join(f", {name}: {value}" for name, value in finalist.flags.items())
-    return config_label(finalist.config) + flags
-
-
-def speedup_text(speedup: Interval) -> str:
-    value, low, high = speedup.value, speedup.low, speedup.high
-    if value is None:
-        return "not measured"
-    interval = (
-        f"95% interval {low:.2f} to {high:.2f}"
-        if low and high
-        else "too few rounds for an interval"
-    )
-    return f"{value:.2f}x ({interval})"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
-
-
-def duration_text(seconds: float) -> str:
-    for unit, length in (("day", 86400), ("hour", 3600), ("minute", 60)):
-        if seconds >= 2 * length:
-            return counted(round(seconds / length), unit)
-    return counted(max(round(seconds), 1), "second")
-
-
 def headline(result: Result) -> str:
     """The conclusion in one sentence."""
     best, speedup = config_label(result.best), speedup_text(result.speedup)
     winner, baseline = result.winner, result.baseline
-    drafted = [f for f in result.finalists if f.config["draft"] != "none"]
+    drafted = [f for f in result.finalists if f.speculates]
     gain = f"a measured {result.objective} speedup of {speedup}"
     match result.verdict:
         case "speculate" if baseline and baseline.unmet:
@@ -104,25 +73,6 @@ def outlook(result: Result) -> list[str]:
     return [ended, f"An estimated {more}, or {duration_text(time)}, would settle it."]
 
 
-def header(result: Result, config: EngineConfig, speedups: dict[int, float]) -> str:
-    """Return the comment for an exported `config`, whose predicted `speedups` are by batch size."""
-    engine = f"the {result.engine} engine"
-    if result.engine in result.versions:
-        engine += f", version {result.versions[result.engine]}"
-    lines = [f"The study's verdict: {headline(result)}"]
-    if speedup_text(result.speedup) not in lines[0]:
-        lines.append(f"The speedup of speculation: {speedup_text(result.speedup)}.")
-    if not result.exportable:
-        return "\n".join([*lines, f"Nothing was measured, on {result.hardware} with {engine}."])
-    day = f" on {date.fromtimestamp(result.measured_at)}" if result.measured_at else ""
-    lines.append(f"Measured on {result.hardware}, with {engine}{day}.")
-    if not result.stopped_by:
-        lines.append(
-            "An earlier release judged this by a weaker rule; run the study again to be sure."
-        )
-    return "\n".join(lines + load_lines(result, config, speedups))
-
-
 def load_lines(result: Result, config: EngineConfig, speedups: dict[int, float]) -> list[str]:
     """Say at which loads `config` was measured, and what replay expects of it at others."""
     if not speedups:
@@ -153,11 +103,12 @@ def load_lines(result: Result, config: EngineConfig, speedups: dict[int, float])
 
 def _knob_text(effect: KnobEffect, value: object) -> str:
     spread = f"its worst value is predicted to lose {effect.spread:.0%}"
-    spread += ", and it decides whether the limits hold" * effect.decides_feasibility
+    if effect.decides_feasibility:
+        spread += ", and it decides whether the limits hold"
     reason = {
         "tuned": f"tuned; {spread}",
         "default": f"the default is as good as any; {spread}",
-        "never bound": "never bound in this study, so it keeps its default",
+        "never bound": "no value is predicted to matter at this load, so it keeps its default",
         "pinned": "pinned by the study",
     }[effect.status]
     return f"{effect.knob}: {value} ({reason})"
@@ -165,9 +116,11 @@ def _knob_text(effect: KnobEffect, value: object) -> str:
 
 def knob_lines(result: Result) -> list[str]:
     if not result.knobs:
-        unused = set() if result.engine == "builtin" else {"verify_chunk", "draft_kv_share"}
-        unused |= {"k", "draft_kv_share"} if result.best["draft"] == "none" else set()
-        knobs = (knob for knob in (*KNOBS, *LEVERS) if knob in result.best.keys() - unused)
+        unused = {"tensor_parallel"}
+        if not proposer_for(result.best["draft"]).speculates:
+            unused |= {"k", "draft_kv_share"}
+        shown = result.best.keys() - unused
+        knobs = (knob for knob in traits_of(result.engine).knobs if knob in shown)
         return [f"{knob}: {result.best[knob]}" for knob in knobs]
     (draft, *effects), best = result.knobs, dict(EngineConfig.parse(result.best))
     used = [effect for effect in effects if effect.status != "unused"]
@@ -177,12 +130,12 @@ def knob_lines(result: Result) -> list[str]:
     ]
 
 
-def finalist_line(finalist: Finalist, result: Result) -> str:
+def finalist_line(finalist: FinalistResult, result: Result) -> str:
     measured = "not measured" if finalist.measured is None else f"measured {finalist.measured:.4g}"
     chunks = {each.config["prefill_chunk"] for each in result.finalists}
-    name = finalist_label(finalist) + f", chunk {finalist.config['prefill_chunk']}" * (
-        len(chunks) > 1
-    )
+    name = finalist_label(finalist)
+    if len(chunks) > 1:
+        name += f", chunk {finalist.config['prefill_chunk']}"
     line = f"{name}: {measured}, predicted {finalist.predicted:.4g}"
     line += f" {UNITS[result.objective]}"
     if finalist.rounds != max(each.rounds for each in result.finalists) and finalist.rounds:
@@ -190,48 +143,59 @@ def finalist_line(finalist: Finalist, result: Result) -> str:
     if finalist.speedup and finalist.speedup.value:
         line += f"; {speedup_text(finalist.speedup)}"
     if finalist.unmet:
-        line += f"; {'misses ' * bool(finalist.rounds)}{', '.join(finalist.unmet)}"
+        unmet = ", ".join(finalist.unmet)
+        line += f"; misses {unmet}" if finalist.rounds else f"; {unmet}"
     if finalist.equality.faults:
         line += f"; DISQUALIFIED: {finalist.equality.faults} answers changed beyond rounding"
     return line
 
 
+def _equality_line(equality: Equality) -> str:
+    line = (
+        f"{equality.identical} of {equality.compared} measured answers were identical to the "
+        "baseline's."
+    )
+    if not (differing := len(equality.differences)):
+        return line
+    if all(difference.margin is not None for difference in equality.differences):
+        return f"{line} The other {differing} differed at a near-tie that rounding explains."
+    return f"{line} The other {differing} differed, which is no more often than rounding explains."
+
+
+def _measured_lines(result: Result, winner: FinalistResult) -> list[str]:
+    lines = []
+    if winner.equality.compared:
+        lines.append(_equality_line(winner.equality))
+    if total := sum(winner.measured_seconds.values()):
+        shares = (f"{name} {s / total:.0%}" for name, s in winner.measured_seconds.items())
+        lines.append(f"Measured step time: {', '.join(shares)}.")
+    if rates := winner.measured_acceptance_by_position:
+        lines.append(f"Measured acceptance by position: {', '.join(f'{r:.0%}' for r in rates)}.")
+    # Release 0.1.0, whose results lack `stopped_by`, stored 0 for an engine that it launched.
+    hits_were_read = result.stopped_by or not result.launches
+    for load, figures in winner.measured_figures.items():
+        limits = "".join(f", {name} {figures[name]:.3g} s" for name in result.slo)
+        if hits_were_read and (hits := figures["cache_hit_rate"]) is not None:
+            limits += f", cache hit rate {hits:.0%}"
+        lines.append(
+            f"Measured at {load}, over {figures['requests']:.0f} requests: "
+            f"{figures['throughput']:.4g} tokens/s, {figures['latency']:.3g} s end to end{limits}."
+        )
+    if winner.slo:
+        outcomes = (f"{name} {_OUTCOMES[outcome]}" for name, outcome in winner.slo.items())
+        lines.append(f"The SLO, by an exact 95% bound: {', '.join(outcomes)}.")
+    return lines
+
+
 def reasons(result: Result) -> list[str]:
-    lines, ours = outlook(result), result.engine == "builtin"
+    lines = outlook(result)
     if result.replayed_prompts:
         lines.append(
             "The speedup is that of the measured rounds, adjusted by replay for how their prompts "
             f"differ from all {result.replayed_prompts} recorded ones."
         )
     if (winner := result.winner) and winner.measured is not None:
-        if equality := winner.equality.compared:
-            ties = len(winner.equality.differences)
-            why = (
-                "at a near-tie, within rounding" if ours else "no more often than rounding explains"
-            )
-            lines.append(
-                f"{winner.equality.identical} of {equality} measured answers were identical to the "
-                f"baseline's{f'; {ties} parted {why}' if ties else ''}."
-            )
-        if total := sum(winner.measured_seconds.values()):
-            shares = (f"{name} {s / total:.0%}" for name, s in winner.measured_seconds.items())
-            lines.append(f"Measured step time: {', '.join(shares)}.")
-        if rates := winner.measured_acceptance_by_position:
-            lines.append(
-                f"Measured acceptance by position: {', '.join(f'{r:.0%}' for r in rates)}."
-            )
-        for load, figures in winner.measured_figures.items():
-            limits = "".join(f", {name} {figures[name]:.3g} s" for name in result.slo)
-            if (hits := figures["cache_hit_rate"]) is not None and (ours or result.stopped_by):
-                limits += f", cache hit rate {hits:.0%}"
-            lines.append(
-                f"Measured at {load}, over {figures['requests']:.0f} requests: "
-                f"{figures['throughput']:.4g} tokens/s, {figures['latency']:.3g} s end to end"
-                f"{limits}."
-            )
-        if winner.slo:
-            outcomes = (f"{name} {_OUTCOMES[outcome]}" for name, outcome in winner.slo.items())
-            lines.append(f"The SLO, by an exact 95% bound: {', '.join(outcomes)}.")
+        lines += _measured_lines(result, winner)
     lines += load_lines(result, EngineConfig.parse(result.best), result.predicted_speedup_by_batch)
     for entry in result.acceptance:
         lengths = ", ".join(f"{name} {n:.1f}" for name, n in entry.length_by_category.items())
@@ -280,7 +244,7 @@ def summary(result: Result) -> str:
         "Notes": result.notes,
     }
     parts = ["\n  ".join([f"{title}:", *lines]) for title, lines in sections.items() if lines]
-    launches = f" and {result.launches} launches" * bool(result.launches)
+    launches = f" and {result.launches} launches" if result.launches else ""
     effort = f"Searched {result.trials} distinct configs in {result.seconds:.0f} s{launches}"
     effort += f" on {result.hardware}."
     return "\n\n".join([headline(result), *parts, effort])

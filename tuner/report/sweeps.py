@@ -6,9 +6,9 @@ import plotly.graph_objects as go
 
 from runtime.config import EngineConfig
 from runtime.errors import BudgetError
-from tuner.replay.predictor import Predictor
-from tuner.report.style import COLOURS, GREY, draft_name, figure, hatched
-from tuner.scoring import UNITS
+from tuner.measure.scoring import UNITS
+from tuner.report.style import COLOURS, GREY, draft_label, figure, hatched
+from tuner.search.predictor import Predictor
 
 _BATCHES = (1, 2, 4, 8, 16, 32)
 _KS = (1, 2, 3, 4, 6, 8)
@@ -18,10 +18,10 @@ def speedups(predictor: Predictor, config: EngineConfig) -> dict[int, dict[int, 
     """Predicted throughput over that without speculation, by batch size and then k."""
     table = {}
     for batch in (size for size in _BATCHES if size <= config.max_batch):
-        loaded = predictor.under(
+        loaded = predictor.with_load(
             concurrency=batch, requests=max(2 * batch, 8), objective="throughput"
         )
-        plain = loaded.predict(config.replace(draft="none")).merit("throughput") or float("inf")
+        plain = loaded.predict(config.without_draft()).merit("throughput") or float("inf")
         table[batch] = {
             k: loaded.predict(config.replace(k=k, tree_depth=0, copy_from=0)).merit("throughput")
             / plain
@@ -45,7 +45,7 @@ def speedup_map(table: dict[int, dict[int, float]], draft: str) -> go.Figure:
     )
     axes = {"xaxis": {"type": "category"}, "yaxis": {"type": "category"}}
     return figure(
-        f"Predicted speedup with {draft_name(draft)}",
+        f"Predicted speedup with {draft_label(draft)}",
         "requests at a time",
         "k",
         heat,

@@ -2,8 +2,8 @@
 
 import pandas as pd
 
-from tuner.store import StudyFolder
-from tuner.trials import read_trials
+from tuner.search.trials import read_trials
+from tuner.storage.folder import StudyFolder
 
 
 def trial_table(folder: StudyFolder, study: str, after: int = -1) -> pd.DataFrame:

@@ -7,9 +7,9 @@ from ruamel.yaml import YAML, YAMLError
 
 from runtime.config import EngineConfig
 from runtime.errors import UserError
+from tuner.config.labels import label
 from tuner.engines import ENGINES
-from tuner.replay.predictor import Predictor
-from tuner.space import label
+from tuner.search.predictor import Predictor
 
 MAX_CONCURRENCY = 256
 _SHOWN = {
@@ -24,7 +24,7 @@ _SHOWN = {
 }
 
 
-class Answer(NamedTuple):
+class WhatIf(NamedTuple):
     conclusion: str
     table: pd.DataFrame
 
@@ -40,20 +40,22 @@ def read_typed(text: str, what: str) -> Any:
         raise UserError(f"Cannot read {what}; write it as in a study file.") from error
 
 
-def what_if(predictor: Predictor, knobs: dict[str, Any], load: dict[str, Any], slo: Any) -> Answer:
+def what_if(predictor: Predictor, knobs: dict[str, Any], load: dict[str, Any], slo: Any) -> WhatIf:
     """Beside the same config without speculation."""
     config = EngineConfig.parse({**dict(predictor.base), **knobs}, "Config")
     engine = predictor.study.engine
-    if engine.outside and (lacking := ENGINES[engine.name].lacks(config)):
+    if (adapter := ENGINES.get(engine.name)) and (lacking := adapter.lacks(config)):
         raise UserError(f"{engine.name} lacks {' and '.join(lacking)}.")
-    loaded = predictor.under("throughput", slo or {}, **load)
+    loaded = predictor.with_load("throughput", slo or {}, **load)
     if max(loaded.study.workload.concurrency, default=1) > MAX_CONCURRENCY:
         raise UserError(f"This page replays at most {MAX_CONCURRENCY} requests at a time.")
     loaded.simulator.capacity(config)  # says why, if it does not fit
-    ours, plain = loaded.predict(config), loaded.predict(config.replace(draft="none"))
+    ours, plain = loaded.predict(config), loaded.predict(config.without_draft())
     (name, figures), (_, baseline) = (next(iter(score.loads.items())) for score in (ours, plain))
     unmet = [limit for limit, value in ours.constraints.items() if value > 0]
-    verdict = f"; it misses {', '.join(unmet)}" if unmet else "; it meets the SLO" * bool(slo)
+    verdict = f"; it misses {', '.join(unmet)}" if unmet else ""
+    if slo and not unmet:
+        verdict = "; it meets the SLO"
     shown = {key: text for key, text in _SHOWN.items() if key in figures}
     shown |= {limit: f"{limit} (s)" for limit in loaded.study.slo}
     table = pd.DataFrame(
@@ -65,5 +67,5 @@ def what_if(predictor: Predictor, knobs: dict[str, Any], load: dict[str, Any], s
     )
     ratio = baseline["latency"] / max(figures["latency"], 1e-9)
     sentence = f"By replay at {name}, {label(config)} gives {figures['throughput']:.4g} tokens/s"
-    gain = f" and answers {ratio:.2f}x as fast as no speculation" * (config.draft != "none")
-    return Answer(f"{sentence}{gain}{verdict}.", table)
+    gain = f" and answers {ratio:.2f}x as fast as no speculation" if config.speculates else ""
+    return WhatIf(f"{sentence}{gain}{verdict}.", table)

@@ -2,33 +2,25 @@
 holds all that the value depends on."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple
+from typing import Any, Generic
 
 from tuner import __version__
-from tuner.progress import Phase, Progress
-from tuner.store import StudyFolder, fingerprint
-from tuner.workers import Testbed, Workers
+from tuner.backends.protocol import Stage
+from tuner.measure.workers import Worker, WorkerPool
+from tuner.storage.folder import StudyFolder, fingerprint
+from tuner.storage.status import Phase
+from tuner.study.progress import Progress
 
 
 class OutOfTimeError(Exception):
     pass
 
 
-class Stage(NamedTuple):
-    phase: Phase
-    task: str
-    total: int  # of its progress bar
-    key: Any
-    kind: Any  # the type of its value
-    compute: Callable[[Any], Any]  # from a testbed
-    lasts: Callable[[Any], bool] = lambda _: True  # A failure, say, is not worth keeping.
-
-
-class StageCache(Generic[Testbed]):
+class StageCache(Generic[Worker]):
     def __init__(
         self,
         folder: StudyFolder,
-        workers: Workers[Testbed],
+        workers: WorkerPool[Worker],
         progress: Progress,
         seconds_left: Callable[[], float],
     ) -> None:
@@ -41,13 +33,13 @@ class StageCache(Generic[Testbed]):
         """Return their values, in order. The workers share those that are not cached."""
         values = {}
 
-        def work(testbed: Testbed, index: int) -> None:
-            values[index] = self._get(testbed, stages[index])
+        def work(worker: Worker, index: int) -> None:
+            values[index] = self._get(worker, stages[index])
 
         self._workers.map(work, range(len(stages)))
         return [values[index] for index in range(len(stages))]
 
-    def _get(self, testbed: Testbed, stage: Stage) -> Any:
+    def _get(self, worker: Worker, stage: Stage) -> Any:
         name = _file(stage.phase, stage.key)
         if (value := self._folder.read(name, stage.kind)) is not None:
             written = (self._folder.path / name).stat().st_mtime
@@ -57,19 +49,19 @@ class StageCache(Generic[Testbed]):
         if self.worked and self._seconds_left() < 0:
             raise OutOfTimeError
         self._progress.start(stage.phase, stage.task, stage.total)
-        if stage.lasts(value := stage.compute(testbed)):
+        if stage.worth_keeping(value := stage.compute(worker)):
             self._folder.write(name, stage.kind, value)
             self.worked = True
         return value
 
     def extended(
-        self, key: Any, kind: Any, count: int, compute: Callable[[Testbed, slice], list[Any]]
+        self, key: Any, kind: Any, count: int, compute: Callable[[Worker, slice], list[Any]]
     ) -> list[Any]:
         """Return the first `count` items of a recorded list, computing only those that it lacks."""
         name = _file("record", key)
         items = self._folder.read(name, list[kind]) or []
         if len(items) < count:
-            items += self._workers.call(lambda testbed: compute(testbed, slice(len(items), count)))
+            items += self._workers.call(lambda worker: compute(worker, slice(len(items), count)))
             self._folder.write(name, list[kind], items)
         return items[:count]
 

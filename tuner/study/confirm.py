@@ -1,148 +1,157 @@
-"""The confirm phase: which candidates join the loop and when, and the result that follows."""
+"""In the confirm phase, the search's finalists are measured against no speculation."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from tuner import insights
-from tuner.k_schedule import speedups_by_batch, with_safe_schedule
-from tuner.measure.finalists import judged_finalists
+from tuner.backends.protocol import Profile, Recording
 from tuner.measure.loop import ConfirmLoop
-from tuner.measure.rounds import Candidate, rounds_of
+from tuner.measure.results import finalist_result
+from tuner.measure.rounds import Finalist, Measurements, write_measurements
 from tuner.measure.schedules import ROUNDS_BEFORE_CORRECTION
 from tuner.measure.traffic import Traffic
-from tuner.replay.predictor import Predictor
-from tuner.report.summary import counted
-from tuner.result import Result, Stop
-from tuner.scoring import most_in_flight
-from tuner.search import Search
-from tuner.study.candidates import make_candidate, new_leaders, not_among
-from tuner.study.notes import prediction_notes, steadiness_notes
+from tuner.measure.verdict import Analysis
+from tuner.search.finalists import make_finalist, new_leaders, not_among, shortlist_finalists
+from tuner.search.optimizer import Search
+from tuner.storage.result import Stop
+from tuner.study.round_sizes import round_sizes
+from tuner.study.search import SEARCH_SHARE, store_predictor
+from tuner.study.setup import Setup
+
+_FURTHER_TRIALS = 60  # The search goes on for so many after measurement has changed the ranking.
 
 
-@dataclass
+@dataclass(frozen=True)
 class Confirmation:
-    search: Search
+    stop: Stop
     traffic: Traffic
-    loop: ConfirmLoop
-    shortlist: Callable[[], list[Candidate]]  # The search's finalists, a baseline first.
-    corrected: Callable[[], Predictor]  # With a cost model that the rounds so far have corrected.
-    search_on: Callable[[], None]
-    sweep_seconds: float
+    analysis: Analysis
+    to_settle: tuple[int, float] | None  # An unconfirmed verdict needs these rounds and seconds.
+    out_of_launches: bool
+    draft_failed: bool  # The engine could not run one of the drafts.
 
-    def __post_init__(self) -> None:
-        self._measurements, self._study = self.traffic.measurements, self.traffic.study
 
-    def run(self, must_advance: bool) -> Stop:
+def confirm_finalists(
+    setup: Setup, recording: Recording, profile: Profile, search: Search, measurements: Measurements
+) -> Confirmation:
+    """Add rounds to `measurements`, and analyse them all. Ctrl-C ends only the measuring."""
+    study, backend, progress = setup.study, setup.backend, setup.progress
+    measurements.timings += recording.timings
+    traffic = Traffic(study, backend.corpus, measurements, profile.simulator(), backend)
+
+    def save() -> None:
+        write_measurements(setup.folder, setup.name, measurements)
+        indices = range(len(measurements.finalists))
+        shown = [finalist_result(traffic, measurements.rounds, index) for index in indices]
+        progress.status.finalists = shown
+
+    loop = ConfirmLoop(traffic, backend.schedule(traffic), setup.workers, setup.budget.left, save)
+    try:
+        runs = study.usual_rounds * (study.search.finalists + 1)
+        progress.start("confirm", "Measuring the finalists", runs)
+        stop = _Admission(setup, profile, search, traffic, loop).measure()
+    except KeyboardInterrupt:
+        if not measurements.finalists:
+            raise
+        stop = "interrupt"
+    analysis, to_settle = loop.final(), None
+    if analysis.verdict == "unconfirmed":
+        to_settle = loop.to_settle(analysis)
+    else:
+        measurements.decided = None if stop == "interrupt" else stop
+    out_of_launches = bool(measurements.waiting) and not loop.has_launches(1)
+    return Confirmation(stop, traffic, analysis, to_settle, out_of_launches, bool(profile.failures))
+
+
+class _Admission:
+    """This decides which configs join the confirm loop, and when."""
+
+    def __init__(
+        self, setup: Setup, profile: Profile, search: Search, traffic: Traffic, loop: ConfirmLoop
+    ) -> None:
+        self._setup, self._profile, self._search = setup, profile, search
+        self._traffic, self._loop, self._measurements = traffic, loop, traffic.measurements
+        self._sweep_seconds = setup.budget.sweep_seconds
+
+    def measure(self) -> Stop:
         """Go on from whatever earlier runs measured, and return why measuring ended."""
         measurements, before = self._measurements, self._measurements.asked
-        raised = {name for name, value in self._asked().items() if value > before.get(name, 0)}
-        retried = [each for each in measurements.candidates if each.failure]
-        for candidate in retried:
-            candidate.failure = None
-        self.traffic.record(0)
+        raised = {name for name, value in self._limits().items() if value > before.get(name, 0)}
+        retried = [each for each in measurements.finalists if each.failure]
+        for finalist in retried:
+            finalist.failure = None
+        self._traffic.update_record()
         if measurements.rounds:
-            self._correct()
+            self._correct_costs()
         if raised & {"trials", "finalists", "drafts"}:
-            measurements.waiting += self._fresh(self.shortlist())
+            measurements.waiting += self._unknown(self._shortlist())
         joined = self._admit()
         more = bool(measurements.rounds and raised & {"budget", "rounds"})
-        measurements.asked = self._asked()
+        measurements.asked = self._limits()
         if measurements.decided and not (retried or joined or more):
             return measurements.decided
         measurements.decided = None
-        stop = self.loop.run(self._after_batch, more, must_advance)
-        self._correct()
+        stop = self._loop.run(self._after_batch, more, must_advance=not self._setup.cache.worked)
+        self._correct_costs()
         return stop
 
-    def conclude(self, result: Result, stop: Stop) -> None:
-        """Fill in `result` from all that is measured."""
-        measurements, standing = self._measurements, self.loop.final()
-        best = standing.candidates[standing.best]
-        # Its schedule dates from before the correction, and may change where it was never in use.
-        runs = [
-            run
-            for each in rounds_of(standing.rounds, standing.best)
-            for run in each.runs[standing.best]
-        ]
-        largest = max(map(most_in_flight, runs), default=0)
-        best.config = with_safe_schedule(
-            self.search.predictor, best.config, self.sweep_seconds, largest
-        )
-        result.verdict, result.best, result.flags = (
-            standing.verdict,
-            best.config.as_dict(),
-            best.flags,
-        )
-        result.speedup = standing.interval(standing.contender, standing.baseline)
-        if standing.speedup and standing.speedup.replayed:
-            result.replayed_prompts = standing.speedup.seen
-        result.finalists = judged_finalists(self.traffic, standing)
-        result.measured_at = measurements.measured_at or None
-        for index in measurements.able:
-            if standing.candidates[index].current and standing.leaders:
-                result.speedup_over_current = standing.interval(standing.best, index)
-        if standing.verdict != "unconfirmed":
-            measurements.decided = None if stop == "interrupt" else stop
-        elif needed := self.loop.to_settle(standing):
-            result.rounds_to_settle, result.seconds_to_settle = needed
-        result.notes += steadiness_notes(measurements, standing)
-        result.notes += prediction_notes(result.finalists, result.objective)
-        result.notes += self._waiting_notes()
-        result.predicted_speedup_by_batch = speedups_by_batch(self.search.predictor, best.config)
-        insights.explain(result, standing, self.search, self.sweep_seconds)
-
-    def _asked(self) -> dict[str, float]:
-        """Return what a later run may have more of."""
+    def _limits(self) -> dict[str, float]:
+        """Return the amounts that a later run may have more of."""
+        study = self._setup.study
         return {
-            "budget": self._study.seconds,
-            "rounds": self._study.usual_rounds,
-            "finalists": self._study.search.finalists,
-            "drafts": len(self.search.predictor.simulator.record.guesses),  # that could be run
-            "trials": len(self.search.tried),
+            "budget": study.seconds,
+            "rounds": study.usual_rounds,
+            "finalists": study.search.finalists,
+            "drafts": len(self._search.predictor.simulator.record.guesses),  # These could be run.
+            "trials": len(self._search.tried),
         }
 
-    def _fresh(self, candidates: list[Candidate]) -> list[Candidate]:
-        known = self._measurements.candidates + self._measurements.waiting
-        return not_among(self.search, candidates, known)
+    def _shortlist(self) -> list[Finalist]:
+        """Return the search's finalists. The first call also settles the size of a round."""
+        search, backend, seconds = self._search, self._setup.backend, self._sweep_seconds
+        count = self._setup.study.search.finalists
+        shortlisted = shortlist_finalists(search, count, backend.finalist_reach, seconds)
+        finalists = backend.finalists(shortlisted, search, seconds)
+        if not self._measurements.sizes:
+            each = backend.seconds_per_finalist(len(finalists), self._setup.budget.left())
+            self._measurements.sizes = round_sizes(search.predictor, each)
+        return finalists
+
+    def _unknown(self, finalists: list[Finalist]) -> list[Finalist]:
+        known = self._measurements.finalists + self._measurements.waiting
+        return not_among(self._search, finalists, known)
 
     def _admit(self) -> int:
-        """Let in as many waiting candidates as leave a verdict in reach, and return how many."""
+        """Let in as many waiting finalists as leave a verdict in reach, and return how many."""
         measurements, count = self._measurements, 0
-        while count < len(measurements.waiting) and self.loop.affords(count + 1):
+        while count < len(measurements.waiting) and self._loop.affords(count + 1):
             count += 1
-        measurements.candidates += measurements.waiting[:count]
+        measurements.finalists += measurements.waiting[:count]
         del measurements.waiting[:count]
-        self._predict_overloads()
+        for finalist in measurements.finalists:
+            constraints = self._search.predictor.predict(finalist.config).constraints
+            finalist.overloaded = constraints.get("growing queue", 0) > 0
         return count
 
     def _after_batch(self) -> None:
-        """Once, correct the cost model and take a second look at the ranking."""
-        measurements, search = self._measurements, self.search
+        measurements = self._measurements
         if not measurements.ranked_again and len(measurements.rounds) >= ROUNDS_BEFORE_CORRECTION:
-            self._correct()
-            known = measurements.candidates + measurements.waiting
-            if new_leaders(search, known, self.sweep_seconds):
-                if self.loop.affords(1):
-                    self.search_on()
-                leaders = new_leaders(search, known, self.sweep_seconds)
-                fresh = [make_candidate(search, each, self.sweep_seconds) for each in leaders]
-                measurements.waiting[:0] = self._fresh(fresh)
-            measurements.ranked_again, measurements.asked = True, self._asked()
+            self._correct_costs()
+            measurements.waiting[:0] = self._unknown(self._overtakers())
+            measurements.ranked_again, measurements.asked = True, self._limits()
         self._admit()
 
-    def _correct(self) -> None:
-        self.search.predictor = self.corrected()
-
-    def _predict_overloads(self) -> None:
-        for candidate in self._measurements.candidates:
-            constraints = self.search.predictor.predict(candidate.config).constraints
-            candidate.overloaded = constraints.get("growing queue", 0) > 0
-
-    def _waiting_notes(self) -> list[str]:
-        if not (waiting := len(self._measurements.waiting)):
+    def _overtakers(self) -> list[Finalist]:
+        """Return the configs that the corrected costs put ahead of every finalist."""
+        search, seconds = self._search, self._sweep_seconds
+        known = self._measurements.finalists + self._measurements.waiting
+        if not new_leaders(search, known, seconds):
             return []
-        short = "`budget`" if self.loop.has_launches(1) else "`engine.launches`"
+        if self._loop.affords(1):
+            deadline = self._setup.budget.deadline(SEARCH_SHARE / 4)
+            search.run(len(search.tried) + _FURTHER_TRIALS, deadline)
         return [
-            f"{short} left no room to measure {counted(waiting, 'more config')}. The same command "
-            "goes on with that."
+            make_finalist(search, each, seconds) for each in new_leaders(search, known, seconds)
         ]
+
+    def _correct_costs(self) -> None:
+        simulator = self._profile.simulator(self._traffic)
+        self._search.predictor = store_predictor(self._setup, simulator)

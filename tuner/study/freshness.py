@@ -2,50 +2,50 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
-from runtime.params import ENDLESS, SamplingParams
-from tuner.measure.schedules import Serve
-from tuner.report.summary import duration_text
-from tuner.store import StudyFolder, fingerprint
-from tuner.workload.traffic import Job, Window
+from tuner.backends.probe import Speed
+from tuner.measure.rounds import Measurements, read_measurements, write_measurements
+from tuner.report.words import age_text, counted
+from tuner.storage.folder import StudyFolder, fingerprint, study_file
+from tuner.study.setup import Setup
 
 _SAME_SPEED = 1.2
 _TRIES = 3  # A passing hiccup should not cost a study its timings.
-_PROBE_SECONDS, _PROBE_REQUESTS = 1.0, 4
-_PROBE_PROMPT, _PROBE_ANSWER = 16, 8  # tokens
 
 
-@dataclass
-class Speed:
-    """A probe's time on one engine. Every timing that is kept is tied to one of these."""
+def check_freshness(setup: Setup) -> tuple[Speed, Measurements]:
+    """Time the engine, and return its speed and the stored measurements that still hold."""
+    backend, folder, progress = setup.backend, setup.folder, setup.progress
+    progress.start("load", "Checking the engine's speed", 1)
+    speed, notes = _check_speed(folder, backend.speed_key, backend.probe)
+    progress.note(*notes)
+    stored, setting = read_measurements(folder, setup.name), fingerprint(backend.speed_key, speed)
+    if stored.setting == setting:
+        return speed, stored
+    if stored.rounds:
+        progress.note(
+            f"Not used: {counted(len(stored.rounds), 'round')} from "
+            f"{age_text(stored.measured_at)}, as the engine or its speed has changed since."
+        )
+    elif not stored.setting and (folder.path / study_file(setup.name, "result.json")).exists():
+        progress.note(
+            "An earlier release measured this study's rounds without checking the engine's "
+            "speed, so they are measured again."
+        )
+    fresh = Measurements(setting=setting, launches=stored.launches, seconds=stored.seconds)
+    write_measurements(folder, setup.name, fresh)
+    return speed, fresh
 
-    seconds: float
-    taken_at: float
 
-
-def probe_seconds(serve: Serve, context: int) -> float:
-    """Return the usual time of one short request, which is the same in every study."""
-    answer = min(_PROBE_ANSWER, context // 2)
-    params = SamplingParams(temperature=0).replace(max_tokens=answer, **ENDLESS)
-    prompt = list(range(32, 32 + min(_PROBE_PROMPT, context - answer)))
-    window = Window([Job(0, prompt, params, 0, None)], 1, [])
-    serve(window)
-    times, end = list[float](), time.monotonic() + _PROBE_SECONDS
-    while len(times) < _PROBE_REQUESTS or time.monotonic() < end:
-        times.append(serve(window).seconds)
-    return median(times)
-
-
-def check_speed(
+def _check_speed(
     folder: StudyFolder, setting: Any, probe: Callable[[], float]
-) -> tuple[Speed, str | None]:
+) -> tuple[Speed, list[str]]:
     """Return the folder's Speed for this engine if it still holds, or else a new one. Also return a
     sentence on how the two compare, if the folder had one."""
     name = f"cache/speed-{fingerprint(setting)}.json"
-    earlier, seconds, note = folder.read(name, Speed), probe(), None
+    earlier, seconds, notes = folder.read(name, Speed), probe(), []
     if earlier:
         probes = [seconds]
         while not (same := _alike(probes[-1], earlier.seconds)) and len(probes) < _TRIES:
@@ -56,15 +56,11 @@ def check_speed(
             f"{age_text(earlier.taken_at)}"
         )
         if same:
-            return earlier, f"{note}."
-        note += ", so its steps are timed again."
+            return earlier, [f"{note}."]
+        notes = [f"{note}, so its steps are timed again."]
     speed = Speed(seconds, time.time())
     folder.write(name, Speed, speed)
-    return speed, note
-
-
-def age_text(moment: float) -> str:
-    return f"{duration_text(max(time.time() - moment, 0))} ago"
+    return speed, notes
 
 
 def _alike(first: float, second: float) -> bool:

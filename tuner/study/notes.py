@@ -2,25 +2,43 @@
 
 import math
 
+from tuner.backends.probe import Speed
+from tuner.backends.protocol import Profile
 from tuner.measure.rounds import Measurements
 from tuner.measure.steadiness import launch_gaps
-from tuner.measure.verdict import Standing
-from tuner.report.summary import counted, finalist_label
-from tuner.result import Finalist
+from tuner.measure.verdict import Analysis
+from tuner.report.words import age_text, counted, finalist_label
+from tuner.storage.result import FinalistResult
+from tuner.study.cache import StageCache
 
 _UNSTEADY = 1.2
 _MISPREDICTED = 1.5
 _EXPLAINS = 1.25
 
 
-def steadiness_notes(measurements: Measurements, standing: Standing) -> list[str]:
+def profile_notes(
+    cache: StageCache, profile: Profile, speed: Speed, measurements: Measurements
+) -> list[str]:
+    """Name each draft that could not run, and say what is reused from earlier runs."""
+    notes = [f"{failure}. The next run tries it again." for failure in profile.failures]
+    moments = {
+        "recorded answers": cache.reused.get("record"),
+        "step timings": speed.taken_at if "profile" in cache.reused else None,
+        counted(len(measurements.rounds), "measured round"): measurements.measured_at,
+    }
+    if reused := [f"{what} from {age_text(at)}" for what, at in moments.items() if at]:
+        notes.append(f"Reused: {', '.join(reused)}.")
+    return notes
+
+
+def steadiness_notes(measurements: Measurements, analysis: Analysis) -> list[str]:
     notes = []
     if measurements.disturbed:
         notes.append(
             f"Dropped and measured again: {counted(measurements.disturbed, 'round')} that a pause, "
             "another program or a failed request disturbed."
         )
-    if unlike := len(measurements.rounds) - len(standing.rounds):
+    if unlike := len(measurements.rounds) - len(analysis.rounds):
         notes.append(
             f"Left out: {counted(unlike, 'round')} during which the machine ran at another speed."
         )
@@ -33,7 +51,17 @@ def steadiness_notes(measurements: Measurements, standing: Standing) -> list[str
     return notes
 
 
-def prediction_notes(finalists: list[Finalist], objective: str) -> list[str]:
+def waiting_notes(waiting: int, out_of_launches: bool) -> list[str]:
+    if not waiting:
+        return []
+    limit = "`engine.launches`" if out_of_launches else "`budget`"
+    return [
+        f"{limit} left no room to measure {counted(waiting, 'more config')}. The same command goes "
+        "on with that."
+    ]
+
+
+def prediction_notes(finalists: list[FinalistResult], objective: str) -> list[str]:
     """Name each finalist that measured far from its prediction, with the likeliest cause."""
     ratios = [f.measured / f.predicted if f.measured and f.predicted else 1 for f in finalists]
     return [
@@ -44,7 +72,7 @@ def prediction_notes(finalists: list[Finalist], objective: str) -> list[str]:
     ]
 
 
-def _cause(finalist: Finalist, ratio: float, baseline_ratio: float, objective: str) -> str:
+def _cause(finalist: FinalistResult, ratio: float, baseline_ratio: float, objective: str) -> str:
     if not _apart(ratio, baseline_ratio, _EXPLAINS):
         return (
             "the error is there without speculation, so the engine ran these requests at another "

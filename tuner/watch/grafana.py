@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tuner.watch.scrape import HISTOGRAMS
+from tuner.engines.metrics import HISTOGRAMS
 
 _SOURCE = {"type": "prometheus", "uid": "${source}"}
 _TITLES = {"ttft": "Time to first token", "tpot": "Time per output token", "e2e": "End to end"}

@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from runtime.errors import UserError
-from tuner.store import replace_file
+from tuner.storage.files import replace_file
 from tuner.watch.signals import Signals
 
 FILE = "watch.jsonl"
@@ -27,8 +27,8 @@ def append(path: Path, signals: Signals) -> None:
 def read(path: Path, most: int) -> list[Signals]:
     """At most about `most` looks, spread evenly, and always the latest."""
     lines = path.read_bytes().splitlines() if path.is_file() else []
-    looks = []
+    scrapes = []
     for line in lines[: -2 : len(lines) // most + 1] + lines[-2:]:
         with suppress(ValidationError):
-            looks.append(Signals.model_validate_json(line))
-    return looks
+            scrapes.append(Signals.model_validate_json(line))
+    return scrapes

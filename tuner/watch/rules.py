@@ -3,8 +3,8 @@ series into one vocabulary, by scrape job, which the alerts and the Grafana dash
 
 from typing import Any
 
-from tuner.watch.judge import LOAD_FACTOR, Judge
-from tuner.watch.scrape import DIALECTS, HISTOGRAMS
+from tuner.engines.metrics import DIALECTS, HISTOGRAMS
+from tuner.watch.monitor import LOAD_FACTOR, Monitor
 
 Rule = dict[str, Any]
 
@@ -59,14 +59,16 @@ def _alert(name: str, condition: str, summary: str, minutes: int = 10) -> Rule:
     }
 
 
-def _speculation_alerts(judge: Judge | None) -> list[Rule]:
+def _speculation_alerts(monitor: Monitor | None) -> list[Rule]:
     length, off = "specdec:acceptance_length", "specdec:generation_tokens unless specdec:drafts > 0"
     expected, break_even = f"avg_over_time({length}[1d] offset 30m)", _USUAL_BREAK_EVEN
-    if judge:
-        chance = judge.tuned_chance
-        expected = f"((1 - {chance:.4f} ^ (specdec:mean_k + 1)) / {max(1 - chance, 1e-4):.4f})"
-        break_even = judge.break_even or break_even
-        if resting := [batch for batch, k in judge.config.schedule.items() if not k]:
+    if monitor:
+        probability = monitor.tuned_probability
+        expected = (
+            f"((1 - {probability:.4f} ^ (specdec:mean_k + 1)) / {max(1 - probability, 1e-4):.4f})"
+        )
+        break_even = monitor.break_even or break_even
+        if resting := [batch for batch, k in monitor.config.schedule.items() if not k]:
             off = f"({off}) unless specdec:batch >= {resting[0]}"
     alerts = [
         _alert(
@@ -81,12 +83,12 @@ def _speculation_alerts(judge: Judge | None) -> list[Rule]:
             "Speculation yields too few tokens a step to pay for itself.",
         ),
     ]
-    if not judge or judge.config.k != "auto":  # which may rightly draft nothing
+    if not monitor or monitor.config.k != "auto":  # which may rightly draft nothing
         alerts.append(_alert("SpeculationOff", off, "Tokens are generated, and none is drafted."))
     return alerts
 
 
-def _study_alerts(judge: Judge) -> list[Rule]:
+def _study_alerts(monitor: Monitor) -> list[Rule]:
     alerts = [
         _alert(
             f"SloMissed_{limit.name.replace('.', '_')}",
@@ -94,19 +96,19 @@ def _study_alerts(judge: Judge) -> list[Rule]:
             f"> {limit.seconds:g}",
             f"{limit.name} is above {limit.seconds:g} s.",
         )
-        for limit in judge.limits
+        for limit in monitor.limits
     ]
-    if judge.batches:
-        low, high = min(judge.batches) / LOAD_FACTOR, max(judge.batches) * LOAD_FACTOR
+    if monitor.batches:
+        low, high = min(monitor.batches) / LOAD_FACTOR, max(monitor.batches) * LOAD_FACTOR
         condition = f"specdec:batch < {low:.3g} or specdec:batch > {high:.3g}"
         alerts.append(_alert("LoadDrift", condition, "The load is not the one tuned for.", 30))
     return alerts
 
 
-def prometheus_rules(judge: Judge | None) -> dict[str, Any]:
+def prometheus_rules(monitor: Monitor | None) -> dict[str, Any]:
     """Without a study, drift is from the last day's acceptance."""
     rules = [{"record": f"specdec:{name}", "expr": expr} for name, expr in _recordings().items()]
-    rules += _speculation_alerts(judge) if not judge or judge.config.max_k else []
-    rules += _study_alerts(judge) if judge else []
+    rules += _speculation_alerts(monitor) if not monitor or monitor.config.max_k else []
+    rules += _study_alerts(monitor) if monitor else []
     rules.append(_alert("KvCacheFull", "specdec:kv_usage > 0.95", "Requests may be preempted."))
     return {"groups": [{"name": "speculative-decoding", "rules": rules}]}

@@ -4,7 +4,7 @@ from statistics import fmean
 
 from pydantic import BaseModel
 
-from tuner.watch.scrape import HISTOGRAMS, Reading
+from tuner.engines.metrics import HISTOGRAMS, Reading
 
 
 class Recommendation(BaseModel):
@@ -49,16 +49,11 @@ class Signals(BaseModel):
 def read_signals(reading: Reading, time: float, seconds: float | None) -> Signals:
     """`seconds` is the span that `reading` covers, if that is known."""
     count, gauges = reading.count, reading.gauges
-    drafts = count("drafts") or count("drafted_at")  # TensorRT-LLM counts only by position
-    drafted, accepted = count("draft_tokens"), count("accepted_tokens")
-    if drafts and not drafted and gauges.get("rows_per_draft"):
-        # SGLang counts steps alone. Each yields one token more than it accepts, as does a prefill.
-        drafted = drafts * (fmean(gauges["rows_per_draft"]) - 1)
-        accepted = max(count("generation_tokens") - count("requests") - drafts, 0)
+    drafting = reading.draft_counts()
     signals = Signals(
         time=time,
         engines=sorted(reading.engines),
-        speculating=drafts > 0 and drafted > 0,
+        speculating=drafting is not None,
         generation_tokens=count("generation_tokens"),
         requests=count("requests"),
         tokens_per_second=count("generation_tokens") / seconds if seconds else None,
@@ -68,10 +63,11 @@ def read_signals(reading: Reading, time: float, seconds: float | None) -> Signal
             if count(f"{name}_count")
         },
     )
-    if signals.speculating:
+    if drafting:
+        drafts, drafted, accepted, by_position = drafting
         signals.acceptance_rate, signals.mean_k = accepted / drafted, drafted / drafts
         signals.acceptance_length = 1 + accepted / drafts
-        signals.acceptance_by_position = [n / drafts for _, n in reading.indexed("accepted_at")]
+        signals.acceptance_by_position = [each / drafts for each in by_position]
     for ours, name in (("batch", "running"), ("waiting", "waiting"), ("kv_usage", "kv_usage")):
         values = gauges.get(name, [])
         if values:  # the batch is that of a replica while it has work

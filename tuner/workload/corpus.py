@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from runtime.errors import UserError
 from runtime.params import SamplingParams
-from tuner.spec import Workload
+from tuner.config.study import Workload
 from tuner.workload.prompts import Item, Sample
 
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from unicodedata import normalize
 
 from runtime.errors import UserError
+from runtime.openai_api import read_call, read_messages
 from runtime.params import SamplingParams
-from runtime.server.protocol import read_call, read_messages
-from tuner.spec import Study
+from tuner.config.study import Study
 from tuner.workload.files import column_key, read_rows
 
 PACKAGED = Path(__file__).with_name("prompts.jsonl")

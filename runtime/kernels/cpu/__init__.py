@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runtime.config import BLOCK_TOKENS
 from runtime.kernels.cpu import attention, linear, rows, sampling
 from runtime.kernels.interface import Array, Batch, Distribution, Matrix
 from runtime.kernels.reference import ReferenceKernels, move_slots
+from runtime.limits import BLOCK_TOKENS
 
 _NOTHING = np.empty((0, 0), np.float32)
 
@@ -67,12 +67,12 @@ class CpuKernels(ReferenceKernels):
         batch: Batch,
     ) -> Array:
         norms = _NOTHING if norms is None else norms
-        return rows.rope_store(qkv, rotation, norms, eps, cache, layer, batch.slots)
+        return rows.rope_store(qkv, rotation, norms, eps, cache, layer, batch.slot_mapping)
 
     def attention(self, queries: Array, cache: Array, layer: int, batch: Batch) -> Array:
-        _, _, _, starts, context, tables, hidden, _ = batch
+        _, _, _, starts, context, tables, tree_mask, _ = batch
         return attention.attend(
-            queries, cache, layer, starts, context, tables, hidden, self._threads
+            queries, cache, layer, starts, context, tables, tree_mask, self._threads
         )
 
     def move(self, cache: Array, sources: Tensor, destinations: Tensor) -> None:

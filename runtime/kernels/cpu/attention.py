@@ -3,21 +3,21 @@
 import numpy as np
 from numba import njit, prange
 
-from runtime.config import BLOCK_TOKENS
 from runtime.kernels.cpu.scalars import exp, largest, only_prange, total
 from runtime.kernels.cpu.tile import PANEL_ROWS, tile_product
+from runtime.limits import BLOCK_TOKENS
 
 _tile = tile_product(PANEL_ROWS, BLOCK_TOKENS)
 
 
 @njit(cache=True, nogil=True)
-def _weigh(scores: np.ndarray, visible: int, hidden: int) -> float:
+def _weigh(scores: np.ndarray, visible: int, tree_mask: int) -> float:
     """Turn one query's scores into unnormalised weights, zero past `visible`. Returns their sum."""
-    back, mask = 0, hidden
-    while hidden and back < visible - 1:
-        if hidden & 1:
+    back, mask = 0, tree_mask
+    while tree_mask and back < visible - 1:
+        if tree_mask & 1:
             scores[visible - 2 - back] = -np.inf
-        hidden, back = hidden >> 1, back + 1
+        tree_mask, back = tree_mask >> 1, back + 1
     seen = scores[:visible]
     top = largest(seen)
     for index in range(len(seen)):
@@ -45,7 +45,7 @@ def _attend_share(
     starts: np.ndarray,
     context: np.ndarray,
     tables: np.ndarray,
-    hidden: np.ndarray,
+    tree_mask: np.ndarray,
     thread: int,
     threads: int,
 ) -> None:
@@ -97,7 +97,9 @@ def _attend_share(
                     )
                 for lane in range(count):
                     row = (first + lane) // group
-                    sums[lane] = _weigh(scores[lane, :keys], earlier + row + 1, hidden[start + row])
+                    sums[lane] = _weigh(
+                        scores[lane, :keys], earlier + row + 1, tree_mask[start + row]
+                    )
                 for block in range(blocks):
                     ahead = table[min(block + 2, blocks - 1)] * block_stride + values_at
                     for column in range(0, size, BLOCK_TOKENS):
@@ -124,12 +126,14 @@ def attend(
     starts: np.ndarray,
     context: np.ndarray,
     tables: np.ndarray,
-    hidden: np.ndarray,
+    tree_mask: np.ndarray,
     threads: int,
 ) -> np.ndarray:
     rows, heads, size = queries.shape
     out = np.zeros((rows, heads * size), np.float32)
     for part in prange(threads):
         thread = np.int64(part)
-        _attend_share(out, queries, cache, layer, starts, context, tables, hidden, thread, threads)
+        _attend_share(
+            out, queries, cache, layer, starts, context, tables, tree_mask, thread, threads
+        )
     return out

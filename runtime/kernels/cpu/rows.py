@@ -3,8 +3,8 @@
 import numpy as np
 from numba import njit
 
-from runtime.config import BLOCK_TOKENS
 from runtime.kernels.cpu.scalars import exp, inverse_rms, narrow
+from runtime.limits import BLOCK_TOKENS
 
 
 @njit(cache=True, nogil=True)
@@ -49,7 +49,7 @@ def rope_store(
     eps: float,
     cache: np.ndarray,
     layer: int,
-    slots: np.ndarray,
+    slot_mapping: np.ndarray,
 ) -> np.ndarray:
     """Keys are stored [size, BLOCK_TOKENS], so that a block of them is a panel for attention."""
     kv_heads, _, size = cache.shape[3:]
@@ -57,7 +57,7 @@ def rope_store(
     queries = np.empty((len(qkv), heads, size), np.float32)
     key = np.empty(size, np.float32)
     for row in range(len(qkv)):
-        block, offset = divmod(slots[row], BLOCK_TOKENS)
+        block, offset = divmod(slot_mapping[row], BLOCK_TOKENS)
         cos, sin = rotation[row, 0], rotation[row, 1]
         for head in range(heads + kv_heads):
             source = qkv[row, head * size : (head + 1) * size]

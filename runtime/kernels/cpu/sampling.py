@@ -7,7 +7,7 @@ from numba import njit
 
 from runtime.kernels.cpu.scalars import exp, largest, total
 from runtime.kernels.noise import ALMOST_ONE, MULTIPLIERS, TOKEN_OFFSET
-from runtime.step import BROKEN
+from runtime.step import NAN_TOKEN
 
 _F32 = np.float32
 _LONG_SHOT = 7.0  # noise stays below this unless the uniform is below e**-7
@@ -28,7 +28,7 @@ def pick(
     seeds: np.ndarray,
     positions: np.ndarray,
 ) -> np.ndarray:
-    picks = np.full(len(logits), BROKEN, np.int32)
+    picks = np.full(len(logits), NAN_TOKEN, np.int32)
     for row in range(len(logits)):
         line, heat = logits[row], temperature[row]
         top = largest(line)

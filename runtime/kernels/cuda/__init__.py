@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from runtime.config import BLOCK_TOKENS
 from runtime.kernels.cuda import attention, rows, sampling
 from runtime.kernels.interface import Array, Batch, Distribution
 from runtime.kernels.reference import ReferenceKernels
+from runtime.limits import BLOCK_TOKENS
 
 _MAX_SPLITS = 16
 _ENOUGH_PROGRAMS = 256  # about two for each multiprocessor of a large card
@@ -47,7 +47,7 @@ class TritonKernels(ReferenceKernels):
             rows.rope_store,
             (len(qkv), heads + kv_heads),
             *(queries, qkv, rotation, qkv if norms is None else norms, eps),
-            *(cache[:, layer], batch.slots, cache.stride(0), heads, kv_heads, size),
+            *(cache[:, layer], batch.slot_mapping, cache.stride(0), heads, kv_heads, size),
             *(next_power_of_2(size // 2), BLOCK_TOKENS, norms is not None),
             num_warps=1,
         )
@@ -68,7 +68,7 @@ class TritonKernels(ReferenceKernels):
             attention.attend,
             (tiles, kv_heads, splits),
             *(parts, log_sums, queries, cache[:, layer]),
-            *(batch.starts, batch.context, batch.tables, batch.hidden),
+            *(batch.starts, batch.context, batch.tables, batch.tree_mask),
             *(entries, *batch.tables.stride(), splits, math.log2(math.e) / math.sqrt(size)),
             *(cache.stride(0), kv_heads, group, size, size_block, BLOCK_TOKENS, lanes),
             64 if cache.itemsize * size_block <= 256 else 32,

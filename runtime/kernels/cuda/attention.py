@@ -13,7 +13,7 @@ def attend(  # type: ignore[no-untyped-def]
     starts,
     context,
     tables,
-    hidden,
+    tree_mask,
     entries,
     table_stride,
     table_step,
@@ -53,7 +53,7 @@ def attend(  # type: ignore[no-untyped-def]
     vector = ((start + row).to(tl.int64) * KV_HEADS + kv_head) * GROUP + lane % GROUP
     inside = live[:, None] & (dimension < SIZE)[None, :]
     query = tl.load(queries + vector[:, None] * SIZE + dimension[None, :], inside, 0.0)
-    hides = tl.load(hidden + start + row, live, 0)
+    hides = tl.load(tree_mask + start + row, live, 0)
     earlier = tl.load(context + entry) - rows
     keys = earlier + tl.minimum(first + ROWS, rows)
     span = tl.cdiv(tl.cdiv(keys, splits), KEYS) * KEYS

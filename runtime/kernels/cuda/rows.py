@@ -40,7 +40,7 @@ def rope_store(  # type: ignore[no-untyped-def]
     norms,
     eps,
     cache,
-    slots,
+    slot_mapping,
     BLOCK_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -64,7 +64,7 @@ def rope_store(  # type: ignore[no-untyped-def]
     cos = tl.load(rotation + row * SIZE + index, inside, 0.0)
     sin = tl.load(rotation + row * SIZE + SIZE // 2 + index, inside, 0.0)
     turned_low, turned_high = low * cos - high * sin, high * cos + low * sin
-    slot = tl.load(slots + row).to(tl.int64)
+    slot = tl.load(slot_mapping + row).to(tl.int64)
     if head < HEADS:
         query = queries + (row * HEADS + head) * SIZE + index
         tl.store(query, turned_low, inside)

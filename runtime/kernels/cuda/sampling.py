@@ -10,7 +10,7 @@ _FIRST, _SECOND = map(tl.constexpr, noise.MULTIPLIERS)
 _TOKEN_OFFSET = tl.constexpr(noise.TOKEN_OFFSET)
 _ALMOST_ONE = tl.constexpr(noise.ALMOST_ONE)
 _RESIDUAL_FLOOR = tl.constexpr(noise.RESIDUAL_FLOOR)
-_BROKEN = tl.constexpr(step.BROKEN)
+_BROKEN = tl.constexpr(step.NAN_TOKEN)
 
 
 @triton.jit

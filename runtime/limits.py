@@ -1,0 +1,7 @@
+"""These sizes are fixed throughout the engine."""
+
+BLOCK_TOKENS = 16
+MAX_K = 32
+MAX_BATCH = 4096
+MAX_CHUNK = 65536
+LONGEST_AUTO_K = 8

@@ -1,0 +1,207 @@
+"""Optuna proposes configs, and replay scores them."""
+
+import copy
+import math
+import random
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import asdict
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.distributions import CategoricalDistribution
+from optuna.exceptions import StorageInternalError
+from optuna.samplers import TPESampler
+from optuna.storages import RDBStorage
+from optuna.study import StudyDirection
+from optuna.trial import FrozenTrial, TrialState
+from sqlalchemy import URL
+
+from runtime.config import EXTRA_KNOBS, MAIN_KNOBS
+from tuner.search.parameters import Parameter
+from tuner.search.predictor import Predictor
+from tuner.search.space import Knobs, Space
+from tuner.search.trials import ATTRIBUTE, parse_trial
+from tuner.storage.database import checking_contents, explaining, sqlite_url
+from tuner.storage.folder import StudyFolder
+
+_LONGEST_WALK = 400
+_MOST_SHOWN, _LEADERS, _SAMPLED = 640, 32, 160  # trials that the sampler learns from
+
+
+class Search:
+    """The sampler works on a study in memory, and each finished trial is stored in one
+    transaction. So a crash leaves no trial half done, and the disk is touched once a trial."""
+
+    def __init__(
+        self,
+        folder: StudyFolder,
+        name: str,
+        space: Space,
+        predictor: Predictor,
+        server: URL | None = None,
+    ) -> None:
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        self.space, self.predictor = space, predictor
+        self._url = server or sqlite_url(folder.database)
+        study = predictor.study
+        directions: Any = [
+            "minimize" if goal == "latency" else "maximize" for goal in study.objectives
+        ]
+        with checking_contents(self._url), self._storing():
+            if not server and not folder.database.exists():
+                _create_database(folder.database)
+            self._stored = optuna.create_study(
+                storage=_storage(self._url),
+                study_name=name,
+                directions=directions,
+                load_if_exists=True,
+            )
+            earlier = self._stored.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
+        seed = (study.seed + len(earlier)) % 2**32
+        self._sampler = TPESampler(seed=seed, multivariate=False, constant_liar=False)
+        self._rng = random.Random(seed)
+        self._parameters = {name: Parameter(name, values) for name, values in space.values.items()}
+        self._distributions = {
+            name: distribution
+            for parameter in self._parameters.values()
+            for name, distribution in parameter.distributions.items()
+        }
+        with checking_contents(self._url):
+            # Release 0.1.0 stored every knob as a category, and Optuna lets no study change that.
+            self._stores_categories = any(
+                isinstance(trial.distributions["prefill_chunk"], CategoricalDistribution)
+                for trial in earlier[:1]
+            )
+            stored = [(trial, self._stored_knobs(trial)) for trial in earlier]
+            self._show_sampler([self._with_knobs(*each) for each in stored])
+            self.tried = {self._key(knobs): knobs for _, knobs in stored}
+
+    def run(
+        self, trials: int, deadline: float = math.inf, on_trial: Callable[[], None] = lambda: None
+    ) -> None:
+        """Search until `trials` distinct configs are scored, or none is left, or the Unix time
+        `deadline` has passed."""
+        openings = [knobs for knobs in self._openings() if self._key(knobs) not in self.tried]
+        while len(self.tried) < trials:
+            if self._shown > _MOST_SHOWN:
+                self._thin()
+            trial, knobs = self._ask(openings.pop(0) if openings else None)
+            if self._key(knobs) in self.tried:
+                self._live.tell(trial, state=TrialState.FAIL)  # The sampler ignores these.
+                if not (near := self._untried_near(knobs)):
+                    return
+                trial, knobs = self._ask(near)
+            self._score(trial, knobs)
+            on_trial()
+            if time.time() >= deadline:
+                return
+
+    def add(self, knobs: Knobs) -> None:
+        if self._key(knobs) not in self.tried:
+            self._score(*self._ask(knobs))
+
+    def front(self) -> list[Knobs]:
+        """Return the feasible trials that no other beats on every objective."""
+        return [self._knobs_of(trial) for trial in self._live.best_trials]
+
+    def _stored_knobs(self, trial: FrozenTrial) -> Knobs:
+        """Return a stored trial's knobs, or raise if any part of it is damaged."""
+        parse_trial(trial.number, trial.user_attrs[ATTRIBUTE])
+        if "violation" not in trial.constraints:
+            raise ValueError(trial.number)
+        return self._knobs_of(trial)
+
+    def _knobs_of(self, trial: FrozenTrial) -> Knobs:
+        return self.space.choose(lambda name: self._parameters[name].decode(trial.params))
+
+    def _encode(self, knobs: Knobs) -> dict[str, Any]:
+        encoded = (self._parameters[name].encode(value) for name, value in knobs.items())
+        return {name: value for params in encoded for name, value in params.items()}
+
+    def _with_knobs(
+        self, trial: FrozenTrial, knobs: Knobs, categories: bool = False
+    ) -> FrozenTrial:
+        """Return a copy of `trial` whose parameters are exactly `knobs`."""
+        trial = copy.copy(trial)
+        if categories:
+            trial.params = knobs
+            values = self.space.values
+            trial.distributions = {name: CategoricalDistribution(values[name]) for name in knobs}
+        else:
+            trial.params = self._encode(knobs)
+            trial.distributions = {name: self._distributions[name] for name in trial.params}
+        return trial
+
+    def _show_sampler(self, trials: list[FrozenTrial]) -> None:
+        self._live = optuna.create_study(directions=self._stored.directions, sampler=self._sampler)
+        self._live.add_trials(trials)
+        self._shown = len(trials)
+
+    def _thin(self) -> None:
+        """The sampler reads all its trials for every choice, so a long search would take quadratic
+        time. It keeps the front, the leaders and a sample of the rest."""
+        sign = 1 if self._live.directions[0] == StudyDirection.MINIMIZE else -1
+        trials = self._live.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
+        trials.sort(key=lambda trial: (trial.constraints["violation"], sign * trial.values[0]))
+        front = {tuple(trial.values): trial for trial in self._live.best_trials}
+        rest = self._rng.sample(trials, min(_SAMPLED, len(trials)))
+        kept = {trial.number: trial for trial in (*front.values(), *trials[:_LEADERS], *rest)}
+        self._show_sampler([kept[number] for number in sorted(kept)])
+
+    def _openings(self) -> list[Knobs]:
+        """No speculation, then each draft at each k, with the other knobs at their defaults."""
+        values = self.space.values
+        partial = [{"draft": draft, "k": k} for k, draft in product(values["k"], values["draft"])]
+        knobs = [self.space.complete(each) for each in partial]
+        return list({self._key(each): each for each in knobs}.values())
+
+    def _ask(self, wanted: Knobs | None = None) -> tuple[optuna.Trial, Knobs]:
+        if wanted:
+            self._live.enqueue_trial(self._encode(wanted))
+        trial, self._shown = self._live.ask(), self._shown + 1
+        return trial, self.space.choose(lambda name: self._parameters[name].suggest(trial))
+
+    def _untried_near(self, knobs: Knobs) -> Knobs | None:
+        for _ in range(_LONGEST_WALK):
+            name = self._rng.choice(list(knobs))
+            knobs = self.space.complete(knobs | {name: self._rng.choice(self.space.values[name])})
+            if self._key(knobs) not in self.tried:
+                return knobs
+        return None
+
+    def _score(self, trial: optuna.Trial, knobs: Knobs) -> None:
+        config = self.space.config(knobs)
+        predicted = self.predictor.predict(config)
+        trial.set_constraint("violation", predicted.violation)
+        fields = config.model_dump(
+            mode="json", include={*MAIN_KNOBS, *EXTRA_KNOBS, "tensor_parallel"}
+        )
+        trial.set_user_attr(ATTRIBUTE, {"knobs": fields, "score": asdict(predicted)})
+        finished = self._live.tell(trial, list(predicted.values.values()))
+        with self._storing():
+            self._stored.add_trial(self._with_knobs(finished, knobs, self._stores_categories))
+        self.tried[self._key(knobs)] = knobs
+
+    def _key(self, knobs: Knobs) -> str:
+        return self.space.config(knobs).model_dump_json()
+
+    def _storing(self) -> AbstractContextManager[None]:
+        advice = " Finished trials are kept; fix that and run the same command."
+        return explaining(self._url, "write", advice, StorageInternalError)
+
+
+def _storage(url: URL) -> RDBStorage:
+    return RDBStorage(url.render_as_string(hide_password=False))
+
+
+def _create_database(path: Path) -> None:
+    """Optuna makes its tables in several steps, so they are made aside and moved in."""
+    aside = path.with_name(f".{path.name}.partial")
+    for leftover in path.parent.glob(f"{aside.name}*"):
+        leftover.unlink()
+    _storage(sqlite_url(aside)).engine.dispose()
+    aside.replace(path)
