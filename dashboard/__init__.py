@@ -1,1 +1,1 @@
-"""The Streamlit app. It reads through the tuner and never imports torch."""
+"""This is the Streamlit app. It reads through the tuner, and never imports torch."""

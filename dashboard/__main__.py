@@ -1,4 +1,4 @@
-"""The dashboard's server: python -m dashboard FOLDER PORT."""
+"""`python -m dashboard FOLDER PORT` starts the dashboard's server."""
 
 import sys
 from importlib import import_module

@@ -1,4 +1,4 @@
-"""Routes to the pages. Streamlit runs this file for every redraw."""
+"""This file routes to the pages. Streamlit runs it for every redraw."""
 
 from collections.abc import Callable
 from pathlib import Path

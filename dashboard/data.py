@@ -1,4 +1,4 @@
-"""The dashboard's reads, cached for as long as the files behind them stay the same."""
+"""The dashboard's reads are cached for as long as the files behind them stay the same."""
 
 import sys
 import threading

@@ -1,6 +1,9 @@
-"""Keeps a page current. Even the smallest Streamlit rerun costs the browser over 100 ms, which a
-study on the same machine would feel. So the page asks a route of ours for the progress panel, and
-reruns only when there is news to chart."""
+"""This module keeps a page current.
+
+Even the smallest Streamlit rerun costs the browser over 100 ms, which a study on the same machine
+would feel. So the page asks a route of ours for the progress panel, and reruns only when there is
+news to chart.
+"""
 
 import time
 from html import escape

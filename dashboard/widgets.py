@@ -1,4 +1,4 @@
-"""What every page draws with. Users' text goes through here, and stays text."""
+"""Every page draws with these widgets. Users' text goes through them, and stays text."""
 
 from collections.abc import Callable, Sequence
 from html import escape
@@ -40,7 +40,7 @@ def table(frame: pd.DataFrame) -> None:
 
 
 def download(label: str, content: str | bytes | Callable[[], str], name: str) -> None:
-    """Without the usual redraw, which would withdraw a file that the next click asks for."""
+    """Offer a file without the usual redraw, which would withdraw it before the next click."""
     st.download_button(label, content, name, on_click="ignore")
 
 
@@ -49,7 +49,7 @@ def chart(figure: go.Figure, key: str) -> None:
 
 
 def grid(figures: dict[str, go.Figure]) -> None:
-    """Two to a row."""
+    """Draw the figures, two to a row."""
     for index, (key, figure) in enumerate(figures.items()):
         if index % 2 == 0:
             columns = st.columns(2, gap="large")
@@ -60,7 +60,7 @@ def grid(figures: dict[str, go.Figure]) -> None:
 def choice(
     label: str, key: str, options: Sequence[T], default: Any = None, show: Callable[[T], str] = str
 ) -> T:
-    """A selection that the page's address keeps, so that a link restores it."""
+    """Draw a selection that the page's address keeps, so that a link restores it."""
     spelled = [str(option) for option in options]
     wanted = st.query_params.get(key, str(default))
     if st.session_state.get(key) not in spelled:
@@ -77,7 +77,7 @@ def choice(
 
 
 def entry(label: str, key: str, default: str, hint: str = "") -> str:
-    """Typed text that the page's address keeps."""
+    """Draw a text field whose value the page's address keeps."""
     st.session_state.setdefault(key, st.query_params.get(key, default))
 
     def remember() -> None:

@@ -1,4 +1,4 @@
-"""Real Chromium on the dashboard, for its tests and its benchmark."""
+"""The dashboard's tests and its benchmark drive it in real Chromium."""
 
 import shutil
 import subprocess

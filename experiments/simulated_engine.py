@@ -1,4 +1,4 @@
-"""A made-up engine and traffic whose true speedup is known, for the real confirm loop to judge."""
+"""The real confirm loop judges this made-up engine and traffic, whose true speedup is known."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ _RECORDED = 24
 
 @dataclass(frozen=True)
 class Scenario:
-    """Two speculative finalists, equally good, against a baseline. Spreads are of logarithms."""
+    """Two equally good speculative finalists meet a baseline. Spreads are of logarithms."""
 
     speedup: float = 1  # the truth, over all of the traffic
     rare_share: float = 0  # of the prompts,
@@ -62,7 +62,7 @@ def _record(prompts: list[Prompt]) -> Record:
 
 
 class SimulatedEngine:
-    """Stands for the backend, the recorder and replay's simulator at once, on a virtual clock."""
+    """It plays the measurer, the recorder and replay's simulator, on a virtual clock."""
 
     start_seconds, launches_left = 40.0, 10
 

@@ -1,4 +1,4 @@
-"""Tiny real checkpoints with random weights, for tests and for benchmarks that have no network."""
+"""These tiny real checkpoints have random weights, for tests and for benchmarks with no network."""
 
 import copy
 import math
@@ -33,7 +33,7 @@ _SHAPE = {
 
 
 def save_tokenizer(folder: Path, reverse: bool = False) -> None:
-    """One token for each byte, and two for chats."""
+    """Save a tokenizer with one token for each byte, and two for chats."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet(), reverse=reverse)
     backend = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -49,7 +49,7 @@ def toy_config(family: str = "llama", **changes: Any) -> Any:
 
 
 def toy_model(family: str = "llama", seed: int = 0, **changes: Any) -> Any:
-    """Its first layer does most of the work, so that layer alone makes a fair draft."""
+    """Return a model whose first layer does most of the work, and so makes a fair draft."""
     model = AutoModelForCausalLM.from_config(toy_config(family, **changes)).eval()
     generator = torch.Generator().manual_seed(seed)
     faint = 0.25 / math.sqrt(model.config.num_hidden_layers)

@@ -1,4 +1,4 @@
-"""A speculative decoding engine. Importing this package does not import torch."""
+"""This package is a speculative decoding engine. Importing it does not import torch."""
 
 from importlib import import_module
 from typing import Any

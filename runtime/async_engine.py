@@ -1,4 +1,4 @@
-"""The engine on a thread of its own, for asyncio callers."""
+"""`AsyncEngine` runs the engine on a thread of its own, for asyncio callers."""
 
 import asyncio
 import logging
@@ -25,7 +25,10 @@ _log = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class _Channel:
-    """From the engine's thread to one caller. Each count is written by one side only."""
+    """A channel carries output from the engine's thread to one caller.
+
+    Each of its counts is written by one side only.
+    """
 
     loop: asyncio.AbstractEventLoop
     streams: bool
@@ -47,7 +50,10 @@ class AsyncEngine:
         max_waiting: int = MAX_WAITING,
         max_unread_tokens: int = MAX_UNREAD_TOKENS,
     ) -> None:
-        """Given a config, it loads on its own thread, so that one thread alone runs kernels."""
+        """Start the thread.
+
+        Given a config, the engine also loads there, so that only one thread ever runs kernels.
+        """
         self._max_waiting, self._max_unread_tokens = max_waiting, max_unread_tokens
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._open: dict[
@@ -83,7 +89,7 @@ class AsyncEngine:
     async def stream(
         self, prompt: PromptInput, params: SamplingParams
     ) -> AsyncGenerator[Completion]:
-        """Each step's part of the answer. Closing the generator aborts the request."""
+        """Yield each step's part of the answer. Closing the generator aborts the request."""
         reader = await asyncio.to_thread(self.engine.prepare, prompt, params)
         async with aclosing(self.run([reader], stream=True)) as parts:
             async for _, part in parts:
@@ -122,7 +128,7 @@ class AsyncEngine:
                 self._commands.put(lambda: self._drop(channel))
 
     async def reconfigure(self, config: EngineConfig) -> None:
-        """As `Engine.reconfigure`. A new draft downloads while requests go on being served."""
+        """Do as `Engine.reconfigure` does. A new draft downloads while requests are served."""
         if config.proposer.needs_kv:
             await asyncio.to_thread(self.engine.library.fetch, config.draft)
         done: Future[None] = Future()

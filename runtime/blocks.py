@@ -1,4 +1,4 @@
-"""Paged KV blocks and the prefix cache, as plain ids."""
+"""This module allocates paged KV blocks and keeps the prefix cache. It deals only in block ids."""
 
 from collections import OrderedDict
 
@@ -6,7 +6,7 @@ from runtime.limits import BLOCK_TOKENS
 
 
 class BlockTable:
-    """One request's hold on one pool."""
+    """A block table lists the blocks that one request holds in one pool."""
 
     __slots__ = ("blocks", "computed", "published", "room")
 
@@ -37,7 +37,10 @@ class BlockPool:
         return len(self._users)
 
     def open(self, block_table: BlockTable, block_hashes: list[bytes], tokens: int) -> bool:
-        """Give an empty lease room for `tokens`, starting with the cached run of `block_hashes`."""
+        """Give an empty block table room for `tokens`, or return False if the pool cannot.
+
+        The table starts with the longest run of `block_hashes` that is in the prefix cache.
+        """
         users = self._users
         hits = []
         for block_hash in block_hashes:
@@ -56,7 +59,7 @@ class BlockPool:
         return self.grow(block_table, tokens)
 
     def grow(self, block_table: BlockTable, tokens: int) -> bool:
-        """Make room for `tokens` in all. Changes nothing if the pool cannot."""
+        """Make room for `tokens` in all, or return False and change nothing."""
         needed = -(-(tokens - block_table.room) // BLOCK_TOKENS)
         if needed > self.size - len(self._users):
             return False
@@ -75,7 +78,7 @@ class BlockPool:
         return True
 
     def publish(self, block_table: BlockTable, block_hashes: list[bytes]) -> None:
-        """Cache the lease's leading blocks, which must be full of committed tokens."""
+        """Cache the table's leading blocks, which must be full of committed tokens."""
         count = min(len(block_hashes), len(block_table.blocks))
         for index in range(block_table.published, count):
             if block_hashes[index] not in self._block_of:
@@ -105,7 +108,7 @@ class BlockPool:
         self._hash_of.clear()
 
     def check(self, block_tables: list[BlockTable]) -> None:
-        """Assert that `block_tables` account for every block in use, and that none is lost or doubled."""
+        """Assert that these tables account for every block in use, and that none is lost."""
         held: dict[int, int] = {}
         for block_table in block_tables:
             for block in block_table.blocks:

@@ -1,4 +1,4 @@
-"""How one memory budget divides into draft weights, verify workspace and two KV pools."""
+"""One memory budget is divided into draft weights, verify workspace and two KV pools."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ _LOGIT_COPIES = {"coupled": 2, "synthetic": 2, "ratio": 4, "block": 4}
 
 @dataclass(frozen=True)
 class Footprint:
-    """What a loaded model takes."""
+    """A footprint gives the sizes of a loaded model."""
 
     weight_bytes: int
     block_bytes: int

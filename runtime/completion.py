@@ -1,4 +1,4 @@
-"""What a caller gets back."""
+"""A caller gets its answer back as one or more completions."""
 
 from dataclasses import dataclass, field
 
@@ -9,7 +9,10 @@ from runtime.text import TextStream
 
 @dataclass(frozen=True)
 class Completion:
-    """A whole answer, or the next part of a streamed one. The counts are for the answer so far."""
+    """This is a whole answer, or the next part of a streamed one.
+
+    Its counts cover the whole answer so far.
+    """
 
     text: str
     tokens: list[int]
@@ -26,7 +29,7 @@ class Completion:
 
 @dataclass
 class OutputReader:
-    """Takes a request's output as it grows."""
+    """A reader takes a request's output as it grows."""
 
     request: Request
     text: TextStream

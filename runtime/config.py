@@ -1,4 +1,4 @@
-"""The engine's config, as `tuned.yaml` holds it."""
+"""This is the engine's config, as `tuned.yaml` holds it."""
 
 import re
 from pathlib import Path
@@ -34,7 +34,7 @@ def _whole(value: Any) -> int:
 
 
 def _parse_k(value: Any) -> int | dict[int, int] | str:
-    """A schedule comes back in order, with no step that repeats the one before."""
+    """Read a k. A schedule comes back in order, with no step that repeats the one before."""
     if isinstance(value, str) and value.strip().lower() == "auto":
         return "auto"
     given = value if isinstance(value, dict) else {1: value}
@@ -87,7 +87,7 @@ FormatVersion = Annotated[Literal[1], BeforeValidator(_check_version)]
 
 
 def locate(name: str, folder: Path) -> str:
-    """A model named in a file, found from that file's folder. Hub names stay as they are."""
+    """Return a model's absolute path, counted from `folder`. A hub name stays as it is."""
     proposer = proposer_for(name)
     path = user_path(proposer.model, folder)
     if proposer.model and (path.is_dir() or path.suffix.lower() == ".gguf"):
@@ -98,7 +98,7 @@ def locate(name: str, folder: Path) -> str:
 
 
 class Deployment(Settings):
-    """What a study and a config both state, and tuning leaves alone."""
+    """A study and a config both state these settings, and tuning leaves them alone."""
 
     format_version: FormatVersion = 1
     target: ModelName
@@ -175,7 +175,7 @@ class EngineConfig(Deployment):
 
     @property
     def schedule(self) -> dict[int, int]:
-        """The most draft tokens from each batch size upwards."""
+        """This maps each batch size at which k changes to the k that holds from there on."""
         if not self.speculates:
             return {1: 0}
         if isinstance(self.k, dict):
@@ -190,7 +190,7 @@ class EngineConfig(Deployment):
         return [k for start, k in self.schedule.items() if start <= max(batch, 1)][-1]
 
     def as_dict(self) -> dict[str, Any]:
-        """The documented flat keys, and whichever others differ from their defaults."""
+        """Return the main keys, and whichever others differ from their defaults."""
         always = {"format_version", "target", "dtype", "memory", "tensor_parallel", *MAIN_KNOBS}
         changed = set(self.model_dump(mode="json", exclude_defaults=True))
         data = self.model_dump(mode="json", include=always | changed, exclude_none=True)

@@ -1,4 +1,4 @@
-"""Running totals of what the scheduler did. The engine and replay keep the same ones."""
+"""The scheduler keeps these running totals, both in the engine and in replay."""
 
 from dataclasses import astuple, dataclass, field
 from typing import Any, Self
@@ -41,7 +41,7 @@ class Counters:
 
     @property
     def accepted_tokens(self) -> int:
-        """Without the bonus token and before stop handling, as vLLM counts them."""
+        """As in vLLM, this leaves out the bonus token and is counted before a stop trims it."""
         return sum(self.accepted_per_position)
 
     @property

@@ -1,4 +1,4 @@
-"""The engine: loaded models, one memory budget, and a scheduler driving a runner."""
+"""The engine joins the loaded models, one memory budget, a scheduler and a runner."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -42,7 +42,7 @@ def _within_device() -> Iterator[None]:
 
 
 class Engine:
-    """Drive it from one thread. `prepare` alone may be called from others."""
+    """Drive an engine from one thread. Only `prepare` may be called from others."""
 
     def __init__(
         self,
@@ -99,7 +99,7 @@ class Engine:
     def request(
         self, tokens: list[int], params: SamplingParams, salt: str | None = None
     ) -> OutputReader:
-        """As `prepare`, but leaves it to `scheduler.add` to refuse one that is too long."""
+        """Do as `prepare` does, but leave it to `scheduler.add` to refuse a long request."""
         vocabulary = self.library.shape.vocabulary
         named = {
             "prompt": tokens,
@@ -116,7 +116,7 @@ class Engine:
         return OutputReader(request, text)
 
     def encode(self, prompt: Any) -> list[int]:
-        """Text is completed as it stands; messages go through the chat template."""
+        """Return a prompt's tokens. Only messages go through the chat template."""
         if isinstance(prompt, str):
             return self.tokenizer.encode(prompt)
         if prompt and isinstance(prompt[0], dict):
@@ -124,7 +124,10 @@ class Engine:
         return list(prompt)
 
     def step(self) -> None:
-        """If the device fails, so do the requests on it; those still waiting are kept."""
+        """Run one step.
+
+        If the device fails, the running requests fail and the waiting ones stay.
+        """
         try:
             with _within_device():
                 self.scheduler.step()

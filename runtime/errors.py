@@ -1,8 +1,8 @@
-"""Errors whose message is meant for the user as it stands."""
+"""The messages of these errors are shown to the user as they stand."""
 
 
 class UserError(Exception):
-    """Something that the user can put right. The message names the cause and the fix."""
+    """The user can put this right. The message names the cause and the fix."""
 
 
 class BudgetError(UserError):

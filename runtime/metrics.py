@@ -1,5 +1,8 @@
-"""One engine's Prometheus metrics. After the prefix, names and meanings are vLLM's where it has
-them. All are read from host counters, so a scrape never touches the device."""
+"""These are one engine's Prometheus metrics.
+
+After the prefix, names and meanings are vLLM's where it has them. All are read from host counters,
+so a scrape never touches the device.
+"""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""OpenAI request bodies, read into prompts and sampling parameters. Imports no torch."""
+"""This module reads OpenAI request bodies into prompts and sampling parameters, without torch."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -95,7 +95,7 @@ class Call:
     cache_salt: str | None
 
     def choice_params(self, choice: int) -> SamplingParams:
-        """With a seed, the n choices take the next seeds in turn."""
+        """Return one choice's parameters. With a seed, the choices take the next seeds in turn."""
         seed = self.params.seed
         if seed is None or not choice:
             return self.params
@@ -143,7 +143,7 @@ def read_call(body: Any, chat: bool) -> Call:
 
 
 def _conversation(call: _ChatCall) -> list[dict[str, Any]]:
-    """`developer` is the API's newer name for the role that chat templates know as `system`."""
+    """Return the messages. The role `developer` is the one that templates call `system`."""
     return [
         message.model_dump() | {"role": message.role.replace("developer", "system")}
         for message in call.messages

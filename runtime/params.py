@@ -1,4 +1,4 @@
-"""What one request asks of sampling."""
+"""These parameters say how one request is sampled."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
@@ -25,7 +25,7 @@ def _no_limit_is_zero(value: Any) -> Any:
 
 
 class SamplingParams(Settings):
-    """Applied in this order: bias, penalties, temperature, min_p, top_k, top_p."""
+    """They apply in this order: bias, penalties, temperature, min_p, top_k and top_p."""
 
     max_tokens: int | None = Field(default=None, ge=1)  # None: until the context is full
     min_tokens: int = Field(default=0, ge=0)
@@ -56,7 +56,7 @@ class SamplingParams(Settings):
         return self
 
     def repeats_under(self, verification: str) -> bool:
-        """Whether its answer is the same with speculation as without, given its seed."""
+        """Say whether its seed gives the same answer with speculation as without."""
         return not self.temperature or verification == "coupled"
 
     @property
@@ -69,7 +69,7 @@ class SamplingParams(Settings):
 
     @property
     def per_request(self) -> bool:
-        """Whether its rows need work of their own, beyond what the whole batch gets."""
+        """This is true if its rows need work of their own, beyond what the whole batch gets."""
         return self.adjusts or self.reports
 
     @property
@@ -83,7 +83,7 @@ class SamplingParams(Settings):
 
 @dataclass(frozen=True, slots=True)
 class TokenReport:
-    """The scores behind one emitted token, in the request's `logprobs_mode`."""
+    """These are the scores behind one emitted token, in the request's `logprobs_mode`."""
 
     token: int
     score: float

@@ -1,4 +1,4 @@
-"""Addresses to listen on, taken before anything slow starts."""
+"""An address to listen on is taken before anything slow starts."""
 
 import ipaddress
 import socket
@@ -19,7 +19,7 @@ def free_port() -> int:
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """A socket that holds the address but does not listen yet, so callers are refused, not hung."""
+    """Return a socket that holds the address but does not listen yet, so callers are refused."""
     bound = socket.socket(
         socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP
     )

@@ -1,4 +1,4 @@
-"""One request's tokens and its progress through the engine."""
+"""A request holds its tokens and its progress through the engine."""
 
 import hashlib
 import os
@@ -39,7 +39,7 @@ class Request:
     target: BlockTable = field(default_factory=BlockTable)
     draft: BlockTable = field(default_factory=BlockTable)
     slot: int = -1  # its row in the executor's tables while it runs
-    epoch: int = 0  # rises when it leaves its seat, which voids steps in flight
+    epoch: int = 0  # rises when it leaves its slot, which voids steps in flight
 
     arrived_at: float = 0.0
     scheduled_at: float | None = None
@@ -69,12 +69,12 @@ class Request:
 
     @property
     def seed(self) -> int:
-        """The 32 bits that key this request's noise. Without a seed, fresh at every read."""
+        """These 32 bits key the request's noise. Without a seed, they are new at every read."""
         seed = os.urandom(8) if self.params.seed is None else str(self.params.seed).encode()
         return int.from_bytes(hashlib.blake2b(seed, digest_size=4).digest())
 
     def fit(self, context: int) -> int:
-        """The length at which it must end. Raises if that is beyond `context`."""
+        """Return the length at which the request must end, or raise if that is beyond `context`."""
         prompt, params = len(self.prompt), self.params
         wanted = params.max_tokens or max(params.min_tokens, 1)
         if not prompt:
@@ -89,7 +89,7 @@ class Request:
         return prompt + params.max_tokens if params.max_tokens else context
 
     def block_hashes(self, tokens: int) -> list[bytes]:
-        """A name for each full block within the first `tokens`, covering all that precedes it."""
+        """Return a hash for each full block within `tokens`, which covers all text before it."""
         known, count = self._block_hashes, min(tokens, len(self.tokens)) // BLOCK_TOKENS
         for index in range(len(known), count):
             start = index * BLOCK_TOKENS

@@ -1,4 +1,5 @@
-"""Continuous batching: who runs in each step, on which blocks, and what a step's result changes.
+"""The scheduler batches continuously: it picks each step's requests and blocks, and commits
+results.
 
 It sees time and models only through its clock and executor, so replay drives this same code.
 """
@@ -80,7 +81,7 @@ class Scheduler:
         self._overlap = self._may_overlap and not (config.max_k and proposer.needs_last_token)
 
     def reset(self) -> None:
-        """Drop what earlier requests left behind: cached prefixes, and their acceptance."""
+        """Drop what earlier requests left behind: cached prefixes and acceptance rates."""
         self.drain()
         self.target_pool.reset()
         self.draft_pool.reset()
@@ -105,7 +106,7 @@ class Scheduler:
             self._finish(request, reason)
 
     def step(self) -> None:
-        """Schedule, run, commit."""
+        """Schedule a step, launch it, and commit the step that has finished."""
         step = self._schedule(decode=False) if self._policy.prefill_first else []
         step = step or self._schedule(decode=True)
         launched = (step, self.executor.launch(step)) if step else None
@@ -121,8 +122,11 @@ class Scheduler:
             self._commit(launched[0], launched[1]())
 
     def _schedule(self, decode: bool) -> list[ScheduledRequest]:
-        """Spend `prefill_chunk`: a row for each decode, then up to half kept for prefill, then
-        draft tokens and the draft's catch-up, and all that is left on prefill."""
+        """Choose the next step, within the token budget `prefill_chunk`.
+
+        Each decode gets a row first. Then the policy's share is set aside for prefill, draft tokens
+        and the draft's catch-up take what they can, and all that is left goes to prefill.
+        """
         preemptions = self.counters.preemptions
         step, prefilling = self._schedule_decodes(decode)
         spare = self._chunk - len(step)
@@ -153,7 +157,7 @@ class Scheduler:
         return step
 
     def _schedule_decodes(self, decode: bool) -> tuple[list[ScheduledRequest], list[Request]]:
-        """One row for each request that is past its prefill, and the requests that are not."""
+        """Schedule a row for each decoding request, and list those still in prefill."""
         step, prefilling = [], []
         for request in self.running:  # preemption shortens the list from its end as this goes
             length, block_table = request.length, request.target
@@ -168,7 +172,7 @@ class Scheduler:
         return step, prefilling
 
     def _admit(self, prefilling: list[Request], pending: int, spare: int) -> int:
-        """Seat waiting requests, in order, while this step has rows for them."""
+        """Start waiting requests, in order, while this step has rows for them."""
         while self.waiting and pending < spare and len(self.running) < self._max_running:
             request = self.waiting[0]
             length, block_table = request.length, request.target

@@ -1,4 +1,4 @@
-"""Settings that people write by hand: frozen, validated, and explained when they are wrong."""
+"""Settings are written by hand, so they are frozen, validated and explained when wrong."""
 
 import difflib
 import re
@@ -21,7 +21,7 @@ Lowered = BeforeValidator(lambda value: value.strip().lower() if isinstance(valu
 
 
 def user_path(name: str, folder: Path = Path()) -> Path:
-    """A typed path, counted from `folder`, that the system can at least be asked about."""
+    """Return a typed path, counted from `folder`, or refuse one that the system cannot take."""
     try:
         path = folder / Path(name).expanduser()
         with suppress(FileNotFoundError, NotADirectoryError):
@@ -48,7 +48,7 @@ def open_text(path: Path) -> IO[str]:
 
 
 def read_text(path: Path) -> str:
-    """A settings file, with Unix line ends."""
+    """Return a settings file's text, with Unix line ends."""
     with open_text(path) as file:
         if path.stat().st_size > MAX_SETTINGS_BYTES:
             raise UserError(f"{path} is over the limit of 256 KiB for a settings file.")
@@ -80,7 +80,7 @@ def write_yaml(data: Any, stream: IO[str]) -> None:
 
 
 def plain_key(key: object) -> str:
-    """`Max-Tokens` and `max tokens` as `max_tokens`."""
+    """Turn `Max-Tokens` and `max tokens` into `max_tokens`."""
     return re.sub(r"[\s_-]+", "_", str(key).strip().lower())
 
 
@@ -91,7 +91,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def explain(error: ValidationError) -> tuple[str, str]:
-    """The key at fault and what is wrong with it, for the first mistake."""
+    """Return the key at fault and what is wrong with it, for the first mistake."""
     first = error.errors()[0]
     key = ".".join(part for part in first["loc"] if isinstance(part, str) and part.isidentifier())
     if first["type"] == "missing":
@@ -103,7 +103,7 @@ def explain(error: ValidationError) -> tuple[str, str]:
 
 
 class Settings(BaseModel):
-    """Keys may be in any letter case, a key left empty keeps its default, unknown keys fail."""
+    """Keys may be in any letter case. An empty key keeps its default, and an unknown one fails."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 

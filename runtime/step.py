@@ -1,4 +1,4 @@
-"""What the scheduler hands to an executor, and what comes back."""
+"""The scheduler hands these types to an executor, and gets these back."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -16,42 +16,43 @@ DRAFT_REREAD = 2
 
 @dataclass(slots=True)
 class ScheduledRequest:
-    """One request's part of a step.
+    """This is one request's part of a step.
 
-    Ranges count back from the sequence's end, because only the device knows where that is while
-    the previous step is in flight.
+    A step may be scheduled while the one before it is still running, and then only the device knows
+    how long the sequence is. So the tokens to read are given by their distance from the sequence's
+    end, and not by their position.
     """
 
     request: Request
-    epoch: int
-    length: int  # at least the sequence's true length
-    uncomputed: int  # tokens that the target has not read
-    rows: int  # how many of those it reads now; it picks a token if that is all of them
-    k: int = 0
-    depth: int = 0  # passes of the draft model: k for a chain, and perhaps fewer for a tree
-    draft_uncomputed: int = 0
-    draft_rows: int = 0
-    lookup: Sequence[int] = ()  # the k draft tokens, if they were looked up
-    match: int = 0  # and the length of the match that they follow
-    branches: bool = False  # whether they form a tree
+    epoch: int  # This is the request's epoch when it was scheduled.
+    length: int  # This is the sequence's length if every draft token in flight is accepted.
+    uncomputed: int  # The target has no KV yet for this many tokens at the sequence's end.
+    rows: int  # It reads this many of those now, and picks a token if that is all of them.
+    k: int = 0  # It also verifies this many draft tokens.
+    depth: int = 0  # The draft model makes this many passes: k for a chain, or fewer for a tree.
+    draft_uncomputed: int = 0  # These two mean for the draft model what those above mean for
+    draft_rows: int = 0  # the target.
+    lookup: Sequence[int] = ()  # These are the k draft tokens, if they were copied.
+    match: int = 0  # Copied tokens follow a match of this length.
+    branches: bool = False  # The draft tokens form a tree.
 
 
 class StepOutput(NamedTuple):
-    tokens: Sequence[Sequence[int]]  # for each Work: the accepted drafts and one token more
-    seconds: tuple[float, float, float]  # in each of PHASES
+    tokens: Sequence[Sequence[int]]  # Each request gets its accepted drafts and one token more.
+    seconds: tuple[float, float, float]  # The step took this long in each of PHASES.
     head_passes: int
-    reports: dict[int, list[TokenReport]]  # by index of the Work, for those that asked
+    reports: dict[int, list[TokenReport]]  # The key is the request's index in the step.
 
 
 class Executor(Protocol):
     def launch(self, step: list[ScheduledRequest]) -> Callable[[], StepOutput]:
-        """Start a step. The function returned waits for it, perhaps after the next has begun.
+        """Start a step, and return a function that waits for it, perhaps after the next has begun.
 
-        Work that picks no token comes last in `step`.
+        Requests that pick no token come last in `step`.
         """
 
     def lookup(self, request: Request, k: int) -> tuple[int, Sequence[int]]:
-        """As `SuffixIndex.propose`, on the request's own text."""
+        """Do as `SuffixIndex.propose` does, on the request's own text."""
 
 
 class Clock(Protocol):
@@ -88,7 +89,7 @@ def bucket(count: int) -> int:
 
 
 def verify_chunks(ks: Sequence[int], limit: int, padded_to: int = 0) -> list[VerifyChunk]:
-    """The head's passes for requests that draft `ks`. Padded, only the largest k counts."""
+    """Return the head's passes for requests that draft `ks`. Padding uses the largest k."""
     if padded_to and ks:
         return pack_chunks([max(ks) + 1] * padded_to, limit)
     return pack_chunks([k + 1 for k in ks], limit)

@@ -1,4 +1,4 @@
-"""A request's output as text, token by token, and its stop strings."""
+"""This module decodes a request's output token by token, and finds its stop strings."""
 
 from collections.abc import Callable, Sequence
 
@@ -52,7 +52,7 @@ class TextStream:
         return True
 
     def take(self, finished: bool) -> str:
-        """The text since the last call, less whatever might yet turn out to start a stop string."""
+        """Return the text since the last call, less whatever may yet start a stop string."""
         if finished:
             self._held += self._fresh()
             self._unread = []

@@ -1,4 +1,4 @@
-"""Sizes and durations as people type them, as pydantic field types."""
+"""These pydantic field types read sizes and durations as people type them."""
 
 import re
 from typing import Annotated, Any
@@ -43,13 +43,13 @@ def _parse_size(value: Any) -> Any:
 
 
 def format_size(size: int) -> str:
-    """The shortest spelling that reads back as exactly `size` bytes."""
+    """Return the shortest spelling that reads back as exactly `size` bytes."""
     units = {"TiB": 2**40, "GiB": 2**30, "GB": 10**9, "MiB": 2**20, "MB": 10**6, "KiB": 2**10}
     return next((f"{size // n}{unit}" for unit, n in units.items() if size % n == 0), f"{size}B")
 
 
 def round_size(size: float) -> str:
-    """`size` bytes to three figures, for messages."""
+    """Return `size` bytes to a few figures, for messages."""
     units = {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10}
     return next((f"{size / n:.4g} {unit}" for unit, n in units.items() if size >= n), f"{size} B")
 

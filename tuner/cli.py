@@ -1,4 +1,4 @@
-"""The `tuner` command. Each subcommand imports what it needs only when it runs."""
+"""This is the `tuner` command. Each subcommand imports what it needs only when it runs."""
 
 import io
 import sys
@@ -85,7 +85,7 @@ def report(
     output: Annotated[Path | None, Option(help="[default: DIR/report.html]")] = None,
     with_text: Annotated[bool, Option("--with-text", help="Include one answer's text.")] = False,
 ) -> None:
-    """Write a study's findings as one HTML file that needs no network."""
+    """Write what a study found as one HTML file that needs no network."""
     from tuner.report.html import write_report
 
     print(write_report(folder, output or folder / "report.html", with_text))

@@ -1,1 +1,1 @@
-"""One module for each page. Pages only lay out."""
+"""Each page has a module here, which only lays it out."""

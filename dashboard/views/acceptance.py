@@ -1,4 +1,4 @@
-"""Where drafts are accepted, and one answer token by token."""
+"""This page shows where drafts are accepted, and one answer token by token."""
 
 import streamlit as st
 

@@ -1,4 +1,4 @@
-"""Take a measured config or the trials away, and compare with another study."""
+"""This page offers a measured config and the trials, and compares with another study."""
 
 import streamlit as st
 

@@ -1,4 +1,4 @@
-"""What `tuner watch` has seen, against the study."""
+"""This page shows what `tuner watch` has seen, against the study."""
 
 from dashboard.data import load
 from dashboard.live import follow

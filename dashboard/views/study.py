@@ -1,4 +1,4 @@
-"""The study as it runs, and its verdict."""
+"""This page shows the study as it runs, and then its verdict."""
 
 import streamlit as st
 

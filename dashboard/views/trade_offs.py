@@ -1,4 +1,4 @@
-"""What each knob trades."""
+"""This page shows what each knob gains and costs."""
 
 import streamlit as st
 

@@ -1,4 +1,4 @@
-"""Change anything, and replay answers."""
+"""On this page, replay answers for any config and load that is typed in."""
 
 import streamlit as st
 

@@ -1,4 +1,4 @@
-"""How right and how quick a study is, against a measured grid of configs.
+"""This measures how right and how quick a study is, against a measured grid of configs.
 
     python -m experiments.benchmarks.accuracy --chat FILE --code FILE [--out DIR]
 
@@ -57,7 +57,7 @@ class Bench:
         return worker
 
     def study(self, name: str, prompts: Path, load: dict[str, int]) -> StudyView:
-        """A whole `tuner run` from an empty folder, on the file's shortest prompts."""
+        """Run a whole study from an empty folder, on the file's shortest prompts."""
         texts = sorted(
             (item.content for item in sample_prompts(prompts, 0).items), key=lambda t: (len(t), t)
         )
@@ -93,7 +93,7 @@ def figures(*runs: Run) -> dict[str, float]:
 
 
 def rival_reaches(speeds: dict[tuple, float], trials: int, sampler: Callable[..., Any]) -> float:
-    """The mean, over seeds, of the best that a search of the grid's measurements finds."""
+    """Return the best that a search of the grid's measurements finds, averaged over seeds."""
 
     def objective(trial: optuna.Trial) -> float:
         return speeds[tuple(trial.suggest_categorical(*item) for item in GRID.items())]
@@ -188,7 +188,7 @@ def tuned_by_replay(predictor: Predictor, plain: bool) -> EngineConfig:
 def knob_case(
     bench: Bench, predictor: Predictor, tuned: EngineConfig, knob: str, names: list[str]
 ) -> dict:
-    """The tuned config beside the same with `knob` at its default, in turns."""
+    """Measure the tuned config in turns with the same config with `knob` at its default."""
     default = tuned.replace(**{knob: EngineConfig.model_fields[knob].default})
     report: dict[str, Any] = {"config": tuned.as_dict(), "slo": predictor.study.slo}
     for load in predictor.study.workload.loads:
@@ -205,7 +205,7 @@ def knob_case(
 
 
 def split_case(bench: Bench, predictor: Predictor) -> dict:
-    """Tight memory, under a light load that wants the draft and a heavier one that wants blocks."""
+    """Measure in tight memory, where a light load wants the draft and a heavy one KV."""
     loaded = predictor.with_load(concurrency=[1, 6], requests=6)
     base = predictor.base.replace(draft=DRAFTS[1], k={1: 5, 2: 2, 3: 0}, verify_chunk=16)
     fixed = predictor.simulator.capacity(base)
@@ -227,7 +227,7 @@ def split_case(bench: Bench, predictor: Predictor) -> dict:
 
 
 def chunk_case(bench: Bench, predictor: Predictor) -> dict:
-    """Eight prompts at once: in one chunk, each waits for all of them."""
+    """Send eight prompts at once. In one chunk, each of them waits for all the others."""
     (untuned,) = predictor.predict(predictor.base).loads.values()
     strict = predictor.with_load(
         slo={"ttft_p50": round(0.8 * untuned["ttft_p50"], 1)}, **LOADS["heavy"]

@@ -1,4 +1,4 @@
-"""A tuned config against no speculation, served over HTTP to more clients than it was tuned for.
+"""This serves a tuned config and its baseline to more clients than it was tuned for.
 
 python -m experiments.benchmarks.beyond_tuned_load TUNED.yaml [--clients N ...] [--pairs N]
 """

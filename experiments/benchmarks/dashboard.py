@@ -1,4 +1,4 @@
-"""The dashboard's speed on a large study, and what an open page does to a measurement.
+"""This times the dashboard on a large study, and what an open page does to a measurement.
 
 python -m experiments.benchmarks.dashboard STUDY_DIR [--screenshots DIR] [--trials N] [--pairs N]
 """
@@ -19,14 +19,14 @@ import psutil
 from playwright.sync_api import Browser, Page
 from rich.console import Console
 
-from experiments.benchmarks.grown import add_looks, add_trials, seconds_of
+from experiments.benchmarks.grown import add_scrapes, add_trials, seconds_of
 from experiments.browser import PAGES, chromium, dashboard_on
 from tuner.backends.builtin.worker import BuiltinWorker
 from tuner.measure.statistics import Estimate, Ratio
 from tuner.report.view import StudyView
 from tuner.study.progress import Progress
 
-LOOKS = 8640  # a day
+SCRAPES = 8640  # a day
 SETTLING_SECONDS = 40  # a browser compacts its heap about half a minute after loading a page
 LAPTOP: Any = {"width": 1366, "height": 900}
 
@@ -73,8 +73,10 @@ def suspended(processes: list[psutil.Process]) -> Iterator[None]:
 
 
 def disturbance(browser: Browser, url: str, view: StudyView, pairs: int) -> dict[str, Any]:
-    """One real request again and again, with the live page open on this machine. In one run of
-    each pair, the browser and the dashboard's server are suspended."""
+    """Repeat one real request while the live page is open on this machine.
+
+    In one run of each pair, the browser and the dashboard's server are suspended.
+    """
     predictor, lead = view.predictor, view.lead
     assert predictor and lead
     worker = BuiltinWorker(predictor.base, [lead.draft], lead.prefill_chunk).load()
@@ -123,7 +125,7 @@ def main() -> None:
     with chromium() as browser, tempfile.TemporaryDirectory() as scratch:
         view = StudyView.of(Path(shutil.copytree(options.folder, Path(scratch, "study"))))
         add_trials(view, 0 if options.screenshots else options.trials)
-        add_looks(view, LOOKS)
+        add_scrapes(view, SCRAPES)
         with dashboard_on(view.folder.path) as url:
             if options.screenshots:
                 screenshots(browser, url, options.screenshots)

@@ -1,5 +1,4 @@
-"""Serves a study that was tuned on code, sends it other code and then creative writing, and
-prints what `tuner watch` makes of it.
+"""This serves a study that was tuned on code, and prints what `tuner watch` makes of other traffic.
 
 python -m experiments.benchmarks.drift STUDY_DIR --code HUMANEVAL --writing MT_BENCH
 """
@@ -19,7 +18,7 @@ WINDOW_SECONDS, PROMPTS = 60, 20
 
 
 def texts(path: Path, categories: tuple[str, ...] = ()) -> list[str]:
-    """From the sample's end, which the study did not record."""
+    """Return prompts from the sample's end, which the study did not record."""
     items = reversed(sample_prompts(path, 0).items)
     return [item.content for item in items if not categories or item.category in categories]
 

@@ -1,4 +1,4 @@
-"""A finished study on an outside engine: how well it predicted, and whether its export starts.
+"""This checks a finished study on an external engine: its predictions, and its export.
 
 python -m experiments.benchmarks.engines STUDY_DIR [--smaller-k K ...]
 """
@@ -23,7 +23,7 @@ FIGURES = ("throughput", "ttft_p95", "tpot_p95", "e2e_p95", "acceptance_length")
 
 
 def errors(view: StudyView) -> dict[str, Any]:
-    """Each measured figure, and how far off its prediction was."""
+    """Return each measured figure, and how far off its prediction was."""
     return {
         f"{finalist_label(finalist)}, chunk {finalist.config['prefill_chunk']}, {load}": {
             name: f"{value:.3g}, {predicted[name] / value - 1:+.1%}"
@@ -37,7 +37,7 @@ def errors(view: StudyView) -> dict[str, Any]:
 
 
 def export_drafts(view: StudyView, scratch: Path) -> dict[str, Any]:
-    """Starts the export as its header says to."""
+    """Start the export as its header says to."""
     adapter = read_base_file(view).adapter
     file = scratch / adapter.file_name
     export_study(view.folder.path, adapter.name, file, unverified=False)
@@ -49,7 +49,7 @@ def export_drafts(view: StudyView, scratch: Path) -> dict[str, Any]:
 
 
 def smaller_k(view: StudyView, k: int) -> dict[str, float]:
-    """The acceptance length on the recorded prompts, as predicted from the largest k and run."""
+    """Compare the acceptance length that the largest k predicts with a run at a smaller k."""
     predictor, lead, base = view.predictor, view.lead, read_base_file(view)
     assert predictor and lead
     loaded = predictor.with_load(concurrency=8, requests=len(predictor.simulator.record.prompts))

@@ -1,4 +1,4 @@
-"""The GPU path, with no network: its tests, a small study, and speed against the card's bandwidth.
+"""This runs the GPU tests and a small study, and times steps against the card's bandwidth.
 
     python experiments/benchmarks/gpu.py [--toy] [--out FILE]
 
@@ -59,7 +59,7 @@ def seconds_of(scheduled: Callable[[], Any]) -> float:
 
 
 def copy_bandwidth(device: torch.device, size: int) -> float:
-    """Bytes per second, counting both the read and the write."""
+    """Return bytes per second, counting both the read and the write."""
     source = torch.ones(size // 4, device=device)
     copy = source.clone()
     return (
@@ -136,8 +136,10 @@ def time_decoding(
     batch: int,
     params: SamplingParams,
 ) -> tuple[float, float, float]:
-    """Over the steps in which the whole batch decodes: wall seconds and tokens for each, and the
-    cost model's time over that."""
+    """Time the steps in which the whole batch decodes.
+
+    Return the seconds and the tokens of each, and the cost model's time over the real one.
+    """
     jobs = [
         Job(0, [index + 1] * PROMPT_TOKENS, params.replace(seed=index), 0, None)
         for index in range(batch)
@@ -161,8 +163,10 @@ def time_decoding(
 def time_transformers(
     path: str, device: torch.device, batches: list[int], tokens: int, deadline: float
 ) -> list[dict]:
-    """Decoding alone: the time of a long answer less that of a short one. With a static cache,
-    `generate` compiles the decode step on a GPU."""
+    """Time decoding alone, as a long answer less a short one.
+
+    With a static cache, `generate` compiles the decode step on a GPU.
+    """
     with device:
         model: Any = AutoModelForCausalLM.from_config(
             AutoConfig.from_pretrained(path), dtype=torch.bfloat16
@@ -199,7 +203,7 @@ def main() -> int:
     report: dict[str, Any] = {"toy": options.toy, "torch": torch.__version__}
 
     def note(key: str, value: Any) -> None:
-        """After every part, so that a run cut short keeps what it measured."""
+        """Save after every part, so that a run cut short keeps what it measured."""
         report[key], report["seconds"] = value, round(time.monotonic() - start)
         options.out.parent.mkdir(parents=True, exist_ok=True)
         options.out.write_text(json.dumps(report, indent=2))

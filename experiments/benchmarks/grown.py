@@ -1,4 +1,4 @@
-"""A study folder grown to a size worth timing."""
+"""These helpers grow a study folder to a size that is worth timing."""
 
 import sqlite3
 import time
@@ -33,8 +33,8 @@ def add_trials(view: StudyView, total: int) -> None:
             database.execute(insert, (row, ATTRIBUTE, stored[number % len(stored)]))
 
 
-def add_looks(view: StudyView, scrapes: int) -> None:
-    """Made-up history, ten seconds apart, which drifts near its end."""
+def add_scrapes(view: StudyView, scrapes: int) -> None:
+    """Add made-up scrapes, ten seconds apart, which drift near the end."""
     for index in range(scrapes):
         length = 3.4 - (index > 0.8 * scrapes) + index % 50 / 200
         scrape = Signals(time=time.time() + 10 * (index - scrapes), engines=[], speculating=True)

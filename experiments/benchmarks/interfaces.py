@@ -1,4 +1,4 @@
-"""Seconds for jobs through the command line, HTTP and Python: at a usual size, and ten times it.
+"""This times jobs through the command line, HTTP and Python, at a usual size and ten times it.
 
 python -m experiments.benchmarks.interfaces STUDY_DIR [--only commands|studies|generation]
 """
@@ -18,7 +18,7 @@ from statistics import median
 from typing import Any
 
 from experiments import toy_models
-from experiments.benchmarks.grown import add_looks, add_trials, seconds_of
+from experiments.benchmarks.grown import add_scrapes, add_trials, seconds_of
 from experiments.benchmarks.servers import our_command, serving, stream_chats
 from runtime import Engine, EngineConfig, SamplingParams
 from tuner.report.view import StudyView
@@ -42,7 +42,7 @@ def command(*arguments: Any, repeats: int = 3) -> float:
 
 
 def texts(count: int, words: int) -> list[str]:
-    """They start unlike any other, so that no cache helps."""
+    """Return prompts that start unlike any other, so that no cache helps."""
     starts = (random.randrange(len(WORDS)) for _ in range(count))
     passages = (" ".join(WORDS[(at + i) % len(WORDS)] for i in range(words)) for at in starts)
     return [f"{random.random():.6f} {passage}" for passage in passages]
@@ -71,7 +71,7 @@ def commands(folder: Path, scratch: Path, stack: ExitStack) -> Jobs:
         if not (copy := scratch / f"study-{factor}").exists():
             view = StudyView.of(Path(shutil.copytree(folder, copy)))
             add_trials(view, 320 * factor)
-            add_looks(view, 864 * factor)
+            add_scrapes(view, 864 * factor)
         return copy
 
     def dry_run(factor: int) -> float:
@@ -87,7 +87,7 @@ def commands(folder: Path, scratch: Path, stack: ExitStack) -> Jobs:
     )
     yield "run --dry-run, 10,000 prompts", dry_run
     yield "export, 320 trials", lambda n: command("export", grown(n), "--to=vllm", "--unverified")
-    yield "report, 320 trials and 864 looks", lambda n: command("report", grown(n))
+    yield "report, 320 trials and 864 scrapes", lambda n: command("report", grown(n))
     yield "monitoring", lambda n: command("monitoring", "--study", grown(n), "--output", scratch)
     config = study_file(scratch, target=toy_models.save(toy_models.toy_model(), scratch / "toy"))
     url = stack.enter_context(serving(our_command(config), scratch / "log")).url
@@ -99,7 +99,7 @@ def commands(folder: Path, scratch: Path, stack: ExitStack) -> Jobs:
 
 
 def studies(_: Path, scratch: Path, __: ExitStack) -> Jobs:
-    """On toy models, so that the time is the tuner's own."""
+    """Time studies on toy models, so that the time is the tuner's own."""
     model = toy_models.toy_model()
     target = toy_models.save(model, scratch / "target")
     draft = toy_models.save(toy_models.first_layer(model), scratch / "draft")

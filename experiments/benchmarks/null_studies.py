@@ -1,4 +1,4 @@
-"""Whole studies on toy models in which every "speculative" finalist in fact runs as the baseline.
+"""This runs studies on toy models, whose "speculative" finalists all in fact run as the baseline.
 
 python -m experiments.benchmarks.null_studies [--studies N] [--budget TIME]
 

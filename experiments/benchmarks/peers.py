@@ -1,4 +1,4 @@
-"""Our server beside vLLM and llama-server, all timed by one client.
+"""This times our server beside vLLM and llama-server, all with one client.
 
     python -m experiments.benchmarks.peers CONFIG --peers DIR --prompts FILE
 
@@ -80,7 +80,7 @@ def peer_command(name: str, peers: Path, vllm_dtype: str) -> list[str]:
 
 
 def prompts_for(scenario: Scenario, texts: list[str], repeat: int) -> list[str]:
-    """Each starts in its own way, so that no cache holds more of it than the chat template."""
+    """Return prompts that each start in their own way, so only the chat template is cached."""
     if scenario.prompts == "long":
         passage = "\n".join(texts[repeat:] + texts[:repeat])[:LONG_PROMPT_CHARACTERS]
         chosen = [f"{passage}\n\nSay what kinds of question these are."]
@@ -106,7 +106,10 @@ def awake(server: Server) -> Iterator[None]:
 
 
 class Arena:
-    """Ours stays up throughout, and one peer at a time beside it. Each starts when first needed."""
+    """Our server stays up, with one peer at a time beside it.
+
+    Each starts when it is first needed.
+    """
 
     def __init__(self, options: argparse.Namespace) -> None:
         self.options, self.folder = options, StudyFolder(options.out)

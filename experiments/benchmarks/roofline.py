@@ -1,4 +1,4 @@
-"""How near each phase of a step comes to what this CPU can do.
+"""This measures how near each phase of a step comes to what this CPU can do.
 
 python -m experiments.benchmarks.roofline
 """
@@ -31,7 +31,7 @@ STEPS = {
 
 
 def on_every_core(scheduled: Callable[[int], object]) -> float:
-    """The least of five times."""
+    """Return the least of five times."""
     threads, times = torch.get_num_threads(), []
     with ThreadPoolExecutor(threads) as pool:
         for _ in range(5):
@@ -42,7 +42,7 @@ def on_every_core(scheduled: Callable[[int], object]) -> float:
 
 
 def limits() -> tuple[float, float]:
-    """Bytes read per second, and fp32 operations per second on data that stays in the cache."""
+    """Return bytes read per second, and fp32 operations per second on data in the cache."""
     threads = torch.get_num_threads()
     memory = np.ones((threads, 2**29 // threads), np.float32)
     bandwidth = memory.nbytes / on_every_core(lambda thread: total(memory[thread]))

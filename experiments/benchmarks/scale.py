@@ -1,4 +1,4 @@
-"""The tuner's own speed: replay on one core, and sampling a very large prompt file.
+"""This times replay on one core, and the sampling of a very large prompt file.
 
 python -m experiments.benchmarks.scale STUDY_DIR [--gigabytes 1]
 """

@@ -1,4 +1,4 @@
-"""Starting servers and timing them with one client."""
+"""These helpers start servers, and time them all with one client."""
 
 import json
 import subprocess
@@ -57,7 +57,7 @@ def wait_until_up(url: str, process: subprocess.Popen) -> None:
 def stream_chats(
     url: str, prompts: Sequence[str], concurrency: int, **settings: Any
 ) -> dict[str, float]:
-    """Output tokens per second, prefill included and counted from usage, and the mean TTFT."""
+    """Return output tokens per second, with prefill and counted from usage, and the mean TTFT."""
 
     def ask(prompt: str) -> tuple[int, float]:
         body = {"messages": [{"role": "user", "content": prompt}], "temperature": 0, **settings}

@@ -1,4 +1,4 @@
-"""The server: what HTTP costs, and a soak.
+"""This measures what HTTP costs the server, and soaks it.
 
 python -m experiments.benchmarks.serving overhead [--config FILE]
 python -m experiments.benchmarks.serving soak
@@ -30,7 +30,7 @@ SOAK_REQUESTS, CONNECTIONS = 2000, 64
 
 
 def overhead(config: EngineConfig, folder: Path) -> dict[str, Any]:
-    """The same prompts in process and streamed over HTTP, in turns."""
+    """Run the same prompts in turns, in process and streamed over HTTP."""
     prompts = [item.content for item in sample_prompts(PACKAGED, 0).items]
     engine, params = Engine(config), SamplingParams(temperature=0, max_tokens=MAX_TOKENS)
     (folder / "config.yaml").write_text(yaml_text(config.as_dict()))
@@ -112,8 +112,10 @@ async def _soak(
 
 
 def soak(folder: Path, total: int = SOAK_REQUESTS) -> dict[str, Any]:
-    """On toy models, which make the server and not the model the busy part. Every valid answer is
-    compared with the engine's own without speculation."""
+    """Soak the server on toy models, so that it is the busy part.
+
+    Every valid answer is compared with the engine's own without speculation.
+    """
     model = toy_models.toy_model()
     draft = toy_models.save(toy_models.first_layer(model), folder / "draft")
     base = EngineConfig(target=toy_models.save(model, folder / "target"), memory="6MiB")

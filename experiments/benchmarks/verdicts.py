@@ -1,4 +1,4 @@
-"""How often the confirm loop is wrong, on simulated traffic whose true speedup is known.
+"""This counts how often the confirm loop is wrong, on traffic whose true speedup is known.
 
 python -m experiments.benchmarks.verdicts [--studies N] [--rule loop|naive] [NAME ...]
 """
@@ -68,8 +68,11 @@ def by_loop(engine: SimulatedEngine) -> Judged:
 
 
 def by_naive_rule(engine: SimulatedEngine) -> Judged:
-    """The rule of release 0.1.0 in brief, as a control: a t interval over the rounds alone, a look
-    after each from the sixth on, a tie wherever it holds 1, and plain percentiles."""
+    """Judge as release 0.1.0 did, as a control.
+
+    That rule takes a t interval over the rounds alone, and looks after each from the sixth on. It
+    calls a tie wherever the interval holds 1, and uses plain percentiles.
+    """
     size, sides = engine.scenario.requests, (list[Run](), list[Run]())
     for rounds in range(1, 25):
         for index, runs in enumerate(sides):

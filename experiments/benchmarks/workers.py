@@ -1,4 +1,4 @@
-"""How much sooner two one-core Ray workers confirm a study's finalists than one does.
+"""This times the confirm phase on two one-core Ray workers, against one.
 
 python -m experiments.benchmarks.workers [--repeats N]
 """

@@ -1,1 +1,1 @@
-"""Runs the scheduler's steps on a device."""
+"""This package runs the scheduler's steps on a device."""

@@ -1,4 +1,4 @@
-"""A smaller model's guesses: k passes, each feeding the next on the device."""
+"""A draft model guesses in k passes, each of which feeds the next on the device."""
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ DRAFT_STREAM = 1
 
 
 def fit_vocabulary(logits: Tensor, vocabulary: int) -> Tensor:
-    """Models that share a tokenizer may pad their embeddings differently."""
+    """Pad or cut logits to `vocabulary`, since models may pad their embeddings differently."""
     missing = vocabulary - logits.shape[1]
     return functional.pad(logits, (0, missing), value=-torch.inf) if missing else logits
 

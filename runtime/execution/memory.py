@@ -1,4 +1,4 @@
-"""The memory budget's default, and the arena that both KV pools are views of."""
+"""This module picks the default memory budget, and allocates the arena for both KV pools."""
 
 import psutil
 import torch
@@ -18,7 +18,7 @@ _CARD_MARGIN = 0.04
 
 
 def default_memory(config: EngineConfig, target: Transformer, draft: Transformer | None) -> int:
-    """On a card: what stays free beside the largest step that `config` allows."""
+    """Return the default budget. On a GPU, it is what the largest step leaves free."""
     device = target.kernels.device
     if device.type != "cuda":
         return CPU_MEMORY
@@ -39,7 +39,7 @@ def largest_step_bytes(config: EngineConfig, target: Transformer) -> int:
 
 
 def allocate(size: int, device: torch.device) -> Tensor:
-    """Left as found: the CPU maps its pages only as blocks come into use."""
+    """Return uninitialized memory, so that the CPU maps its pages only as blocks are used."""
     if device.type == "cpu" and size > (whole := psutil.virtual_memory().total):
         raise BudgetError(f"`memory` exceeds this machine's {round_size(whole)}; lower it.")
     if device.type == "cuda":

@@ -1,4 +1,7 @@
-"""A step as the device gets it: one table of integers, and the static sizes that go with it."""
+"""The device gets a step as one table of integers, and the static sizes that go with it.
+
+An entry is one request's part of the step.
+"""
 
 from typing import NamedTuple, Self
 
@@ -13,8 +16,11 @@ HEADER_ROWS = _FIELDS + MAX_K
 
 
 class Plan(NamedTuple):
-    """Views of the table, which has a column for each `ScheduledRequest`. The two pools' block ids alternate
-    down its last rows, so that uploading only its top is enough for short sequences."""
+    """These are views of the table, which has a column for each `ScheduledRequest`.
+
+    The two pools' block ids alternate down its last rows, so that short sequences need only the top
+    of it uploaded.
+    """
 
     slot: Tensor
     uncomputed: Tensor
@@ -61,7 +67,10 @@ class PassSize(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """All that a step's tensor shapes and control flow depend on. Padded, it takes few values."""
+    """A step's tensor shapes and control flow depend on nothing but this.
+
+    Padding leaves it with few distinct values, so that CUDA graphs can be reused.
+    """
 
     entries: int
     k: int

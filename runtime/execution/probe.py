@@ -1,4 +1,4 @@
-"""Made-up steps of a chosen size, for timing and for finding the peak of memory."""
+"""Made-up steps of a chosen size serve to time the device and to find its peak of memory."""
 
 import time
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from runtime.step import DRAFT_REREAD, ScheduledRequest
 
 
 class Probe(NamedTuple):
-    """One entry of a step: a sequence of `length` tokens, whose last `rows` the target reads."""
+    """A probe is a sequence of `length` tokens, whose last `rows` the target reads."""
 
     length: int
     rows: int = 1
@@ -24,7 +24,11 @@ class Probe(NamedTuple):
 def probe_step(
     probes: Sequence[Probe], params: SamplingParams, capacity: Capacity
 ) -> list[ScheduledRequest]:
-    """Running it overwrites the pools' first blocks, so the engine must be idle and forget them."""
+    """Return a step for these probes.
+
+    Running it overwrites the pools' first blocks, so the engine must be idle and then reset its
+    prefix cache.
+    """
     pools = cycle(range(capacity.target_blocks)), cycle(range(max(capacity.draft_blocks, 1)))
     step = []
     for slot, (length, rows, k, draft_rows) in enumerate(probes):
@@ -50,8 +54,11 @@ def time_probes(
     propose_only: bool,
     seconds: float,
 ) -> tuple[list[ScheduledRequest], list[tuple[float, ...]]]:
-    """The step, and its times in each phase and on the host, over about `seconds` of repeats.
-    The first may have compiled, captured a graph or faulted pages in."""
+    """Repeat a step for about `seconds`, and return it with each repeat's times.
+
+    The times are for each phase and then for the host. The first repeat may include compiling,
+    capturing a graph or faulting pages in.
+    """
     samples: list[tuple[float, ...]] = []
     while len(samples) < 2 or (len(samples) < 8 and sum(map(sum, samples[1:])) < seconds):
         step = probe_step(probes, params, capacity)

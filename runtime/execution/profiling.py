@@ -1,4 +1,4 @@
-"""Steps run aside from the engine's pools, to learn what the device can do."""
+"""These steps run outside the engine's pools, to learn what the device can do."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -24,7 +24,7 @@ _SLOW_SECONDS = 0.25  # larger passes are taken to follow the line of the last t
 def _scratch_runner(
     config: EngineConfig, target: Transformer, draft: Transformer | None, stream: Stream
 ) -> tuple[Runner, Capacity]:
-    """Each pool is one block, which every position shares."""
+    """Return a runner whose pools have one block each, which all positions share."""
     footprints = target.footprint, draft.footprint if draft else None
     capacity = divide_memory(config.replace(memory=2**60), *footprints)
     capacity = replace(capacity, target_blocks=1, draft_blocks=int(draft is not None))
@@ -44,7 +44,7 @@ def run_largest_step(config: EngineConfig, target: Transformer) -> None:
 def time_passes(
     config: EngineConfig, target: Transformer, draft: Transformer | None, stream: Stream
 ) -> PassCosts:
-    """What `k: auto` weighs its choices with."""
+    """Time passes of growing size over both models, for `k: auto` to choose by."""
     most = _ROWS[-1]
     config = config.replace(prefill_chunk=2 * most, max_batch=most, max_context=2 * MAX_K)
     runner, capacity = _scratch_runner(config, target, draft, stream)

@@ -1,4 +1,4 @@
-"""One speculative step on the device: propose, score, verify."""
+"""The runner carries out one step on the device: it proposes, scores and verifies."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -23,8 +23,11 @@ from runtime.step import ScheduledRequest, StepOutput, bucket
 
 
 class Runner:
-    """The executor for one config. No phase reads a tensor's value on the host, and phases meet
-    only in fixed buffers, so that each can be captured as a CUDA graph."""
+    """A runner is the executor for one config.
+
+    No phase reads a tensor's value on the host, and phases meet only in fixed buffers, so that each
+    can be captured as a CUDA graph.
+    """
 
     def __init__(
         self,
@@ -60,7 +63,7 @@ class Runner:
     def launch(
         self, step: list[ScheduledRequest], propose_only: bool = False
     ) -> Callable[[], StepOutput]:
-        """`propose_only` times a draft without paying for the target; its tokens mean nothing."""
+        """Start a step. With `propose_only` the target is skipped, and the tokens mean nothing."""
         stream, verifier = self._stream, self._verifier
         self._sequences.upload_new(step)
         shape = Shape.of(step, self._config.verify_chunk, stream.padded)
@@ -104,7 +107,7 @@ class Runner:
         return max(own, self._answers.propose(request.tokens, k), key=lambda found: found[0])
 
     def learn(self, request: Request) -> None:
-        """From a request that has ended. One with a salt keeps to itself."""
+        """Let later requests copy from a finished one, unless it has a cache salt."""
         if self._answers is not None and not request.salt:
             self._answers.add(request.output)
 
@@ -129,7 +132,7 @@ class Runner:
             self._trees.shape(step)
 
     def _score(self, step: DeviceStep) -> None:
-        """Every prefill, decode and draft token of the step, in one pass over the target."""
+        """Run every prefill, decode and draft token of the step in one pass over the target."""
         sequences, plan, size = self._sequences, step.plan, step.shape.target
         first = sequences.length[plan.slot] - plan.uncomputed
         rows = spread(plan.rows + plan.k, size.rows)

@@ -1,4 +1,4 @@
-"""Running requests as the device knows them, so that a step needs no token from the host."""
+"""The device keeps its own copy of the running requests, so a step needs no token from the host."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from runtime.step import ScheduledRequest
 
 
 class Rows(NamedTuple):
-    """A ragged layout. Padding rows point at the last entry's offset 0."""
+    """This is a ragged layout of rows. Padding rows point at the last entry's offset 0."""
 
     entry: Tensor
     offset: Tensor
@@ -24,7 +24,7 @@ class Rows(NamedTuple):
 
 
 def spread(counts: Tensor, total: int) -> Rows:
-    """`counts[entry]` rows for each entry in turn, padded to `total` rows."""
+    """Lay out `counts[entry]` rows for each entry in turn, padded to `total` rows."""
     starts = functional.pad(counts.cumsum(0, dtype=torch.int32), (1, 0))
     index = torch.arange(total, dtype=torch.int32, device=counts.device)
     entry = torch.searchsorted(starts[1:], index, right=True)
@@ -34,9 +34,10 @@ def spread(counts: Tensor, total: int) -> Rows:
 
 
 class Sequences:
-    """A row of each table for each seat, and a spare seat for padding to write to.
+    """Each running request has a slot, which is its row in each of these tables.
 
-    Past its length, a seat's row of `tokens` is scratch: draft tokens wait there to be verified.
+    One further slot takes the writes of padding. Draft tokens wait to be verified in a slot's row
+    of `tokens`, just past the sequence's length.
     """
 
     def __init__(self, slots: int, context: int, stream: Stream) -> None:
@@ -49,7 +50,7 @@ class Sequences:
         self._occupants: dict[int, tuple[Request, int]] = {}
 
     def upload_new(self, step: list[ScheduledRequest]) -> None:
-        """Upload the requests that are new to their seats."""
+        """Upload the requests that are new to their slots."""
         for scheduled in step:
             request, params, slot = (
                 scheduled.request,
@@ -67,7 +68,7 @@ class Sequences:
     def batch(
         self, rows: Rows, slots: Tensor, first: Tensor, tables: Tensor, longest: int
     ) -> Batch:
-        """A forward pass that reads each entry's sequence from position `first` on."""
+        """Return the batch for a pass that reads each entry's sequence from `first` on."""
         counts = rows.starts.diff()
         positions = (first[rows.entry] + rows.offset) * rows.live
         block = tables[rows.entry, positions // BLOCK_TOKENS]

@@ -1,4 +1,4 @@
-"""How work reaches a device: at once on the CPU, and queued, as CUDA graphs, on a GPU."""
+"""A stream runs work on a device: at once on the CPU, and queued as CUDA graphs on a GPU."""
 
 import time
 from collections import OrderedDict
@@ -17,7 +17,7 @@ Fetch = Callable[[], tuple[list[Tensor], list[float]]]
 
 
 class Stream:
-    """Runs everything as it is called."""
+    """This stream runs everything as it is called."""
 
     padded = False  # whether steps take bucketed shapes and fixed buffers
     overlaps = False  # whether the host is free while a step runs
@@ -34,11 +34,11 @@ class Stream:
         buffer[: len(values)] = torch.from_numpy(values)
 
     def run(self, key: Hashable | None, phase: Callable[[], None]) -> None:
-        """Phases with equal keys do the same to the same buffers, so one may stand for another."""
+        """Run a phase. Phases with equal keys must do the same to the same buffers."""
         phase()
 
     def reset(self) -> None:
-        """The buffers have changed."""
+        """Drop the captured graphs, because their buffers have changed."""
 
     def mark(self) -> Any:
         if self.device.type == "cuda":
@@ -75,8 +75,9 @@ class CudaStream(Stream):
             self._run_and_capture(key, phase)
 
     def _run_and_capture(self, key: Hashable, phase: Callable[[], None]) -> None:
-        """The real run doubles as the warm-up that capture needs; capture itself runs nothing.
+        """Run a phase, and then capture it as a graph.
 
+        The real run doubles as the warm-up that capture needs, and capture itself runs nothing.
         Phases leave their results in fixed buffers, so all graphs can share one pool of scratch.
         """
         main, graph = torch.cuda.current_stream(self.device), torch.cuda.CUDAGraph()

@@ -1,4 +1,4 @@
-"""A model's view of given text, in teacher-forced passes."""
+"""Teacher forcing shows what a model would predict at each token of a given text."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -23,8 +23,11 @@ _PASS_ROWS = 256
 def teacher_force(
     model: Transformer, request: Request, first: int, vocabulary: int
 ) -> Iterator[tuple[Distribution, Tensor, Tensor]]:
-    """What `model` would sample each of `request.tokens[first:]` from, with the request's own
-    parameters. Yields rows in chunks, with their seeds and positions. Stops at its context."""
+    """Yield the distributions that `model` gives for each of `request.tokens[first:]`.
+
+    They follow the request's own parameters. Rows come in chunks, with their seeds and positions,
+    and end at the model's context.
+    """
     device, length = model.kernels.device, min(len(request.tokens) - 1, model.shape.context)
     request.slot = 0
     scheduled = ScheduledRequest(request, request.epoch, len(request.tokens), 0, 0)

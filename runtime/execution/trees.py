@@ -1,4 +1,4 @@
-"""Draft trees on the device: choosing the nodes, placing their rows, and accepting a leaf."""
+"""This module chooses a draft tree's nodes, places their rows and accepts a leaf, on the device."""
 
 import torch
 from torch import Tensor
@@ -15,7 +15,10 @@ from runtime.proposers.branching import CONFIDENCE_TEMPERATURE, OPTIONS, UNDRAFT
 def best_options(
     rows: Distribution, seeds: Tensor, positions: Tensor, sampled: bool
 ) -> tuple[Tensor, Tensor]:
-    """The draft's log confidence in its best few tokens under the shared noise, and those."""
+    """Return the draft's log confidence in its best few tokens, and those tokens.
+
+    Sampled requests rank them under the noise that they share with the target.
+    """
     scores = rows.logits.float()
     if sampled:
         scores = scores + rows.temperature[:, None] * gumbel(seeds, positions, scores.shape[1])
@@ -26,15 +29,17 @@ def best_options(
 
 
 class Trees:
-    """An entry's k nodes lie after its sequence's end: the chain in order, then the leaves. Entries
-    that copy, or whose parameters need each row's own history, are trees with no leaves."""
+    """An entry's k nodes lie after its sequence's end: first the chain, and then the leaves.
+
+    An entry that copies, or whose parameters need each row's own history, is a tree with no leaves.
+    """
 
     def __init__(self, sequences: Sequences, target: Transformer, cache: Array) -> None:
         self._sequences, self._target, self._cache = sequences, target, cache
         slots = len(sequences.length)
         self._confidence = sequences.settings.new_zeros(slots, MAX_K, OPTIONS)
         self._options = sequences.tokens.new_zeros(slots, MAX_K, OPTIONS)
-        # For each seat, the depth of the root, which is 0, and then of each node.
+        # For each slot, the depth of the root, which is 0, and then of each node.
         self.depths = sequences.tokens.new_zeros(slots, MAX_K + 2)
 
     def offer(
@@ -65,7 +70,7 @@ class Trees:
         self.depths[slots, nodes + 1] = (order // OPTIONS + 1).int().where(branching, nodes + 1)
 
     def place(self, step: DeviceStep, rows: Rows, batch: Batch) -> Batch:
-        """A leaf takes the position of its depth, and does not see the nodes from there to it."""
+        """Give each leaf the position of its depth, and mask all nodes but its ancestors."""
         node = (rows.offset - step.plan.rows[rows.entry] + 1).clamp(min=0) * rows.live
         skipped = node - self.depths[step.plan.slot[rows.entry], node]
         return batch._replace(
@@ -75,8 +80,11 @@ class Trees:
     def accept_leaf(
         self, step: DeviceStep, entries: slice, accepted: Tensor, drafts: Tensor, picks: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Where the chain's miss is a leaf, go on through it. Takes the chain's accepted counts and
-        grids of nodes and the target's picks; returns the counts and picks of the whole path."""
+        """Extend the accepted path through a leaf, where the target picked one.
+
+        This takes the chain's accepted counts, and grids of the nodes and of the target's picks. It
+        returns the counts and picks of the whole path.
+        """
         plan, column = step.plan, accepted[:, None]
         slots, nodes = plan.slot[entries], torch.arange(drafts.shape[1], device=drafts.device)
         hits = (drafts == picks.gather(1, column)) & (nodes < plan.k[entries, None])

@@ -1,4 +1,4 @@
-"""Backends. Each is imported only when chosen, so a CPU install never needs Triton."""
+"""Each device's kernels are imported only when chosen, so a CPU install never needs Triton."""
 
 import torch
 

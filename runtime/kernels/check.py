@@ -1,4 +1,4 @@
-"""Compares a backend with the reference on ragged random inputs, on the actual device."""
+"""This compares fast kernels with the reference on ragged random inputs, on the actual device."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -41,7 +41,7 @@ def check_kernels(kernels: Kernels, case: Case) -> None:
 
 
 def _run(kernels: Kernels, tested: Kernels, case: Case) -> Iterator[tuple[str, Tensor]]:
-    """Every kernel's output, from inputs that the tested backend's types hold exactly."""
+    """Return every kernel's output, for inputs that the tested kernels' types hold exactly."""
     generator = torch.Generator().manual_seed(case.seed)
     device, adopt, release = kernels.device, kernels.adopt, kernels.release
 
@@ -104,7 +104,7 @@ def _run(kernels: Kernels, tested: Kernels, case: Case) -> Iterator[tuple[str, T
 def _ragged_batch(
     first: Tensor, counts: Tensor, tables: Tensor, generator: torch.Generator
 ) -> list[Tensor]:
-    """A Batch's tensors, with two rows of padding, and random trees among the rows."""
+    """Return a Batch's tensors, with two rows of padding and random trees among the rows."""
     starts = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
     entry = torch.arange(len(counts)).repeat_interleave(counts)
     positions = first[entry] + torch.arange(len(entry)) - starts[entry]

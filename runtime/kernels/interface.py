@@ -1,4 +1,4 @@
-"""The operations that a backend provides. `reference.py` is their definition."""
+"""The kernels of every device provide these operations. `reference.py` defines their results."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
@@ -12,9 +12,10 @@ Matrix = Any
 
 
 class Batch(NamedTuple):
-    """The rows of one forward pass: each entry's rows follow one another. All but `tree_mask` int32.
+    """A batch holds the rows of one forward pass. Each entry, or sequence, has consecutive rows.
 
-    Rows past `starts[-1]` are padding. They write no KV, and their outputs mean nothing.
+    All arrays but `tree_mask` are int32. Rows past `starts[-1]` are padding: they write no KV, and
+    their outputs mean nothing.
     """
 
     tokens: Array  # [rows]
@@ -30,7 +31,7 @@ class Batch(NamedTuple):
 
 
 class Distribution(NamedTuple):
-    """softmax(logits / temperature) over the tokens whose logit reaches `cutoff`, row by row."""
+    """Each row is softmax(logits / temperature), over the tokens whose logit reaches `cutoff`."""
 
     logits: Tensor  # [rows, vocabulary]
     temperature: Tensor  # [rows]; 0 is greedy
@@ -38,8 +39,11 @@ class Distribution(NamedTuple):
 
 
 class Kernels(Protocol):
-    """The KV cache is [blocks, layers, 2, kv heads, BLOCK_TOKENS, head size]; how a backend lays
-    out the last two dimensions is its own affair. No operation reads a value on the host."""
+    """No operation reads a value on the host.
+
+    The KV cache is [blocks, layers, 2, kv heads, BLOCK_TOKENS, head size], and each device may lay
+    out the last two dimensions as it likes.
+    """
 
     device: torch.device
     dtype: torch.dtype  # of the KV cache
@@ -52,7 +56,7 @@ class Kernels(Protocol):
     def pack(
         self, parts: Sequence[Tensor], bias: Tensor | None = None, int8: bool = False
     ) -> Matrix:
-        """Stack weights [outputs, inputs] for `linear` and `embed`. It has `nbytes`."""
+        """Stack weights [outputs, inputs] for `linear` and `embed`. The result has `nbytes`."""
 
     def embed(self, table: Matrix, tokens: Array) -> Array: ...
 
@@ -87,14 +91,17 @@ class Kernels(Protocol):
     def gated(self, gate_up: Array) -> Array: ...
 
     def cutoff(self, logits: Tensor, settings: Tensor) -> Tensor:
-        """The lowest logit that survives the filters. `settings` is [rows, 4]: temperature, top_k,
-        top_p and min_p. Ties survive together."""
+        """Return the lowest logit that survives the filters. Ties survive together.
+
+        `settings` is [rows, 4]: temperature, top_k, top_p and min_p.
+        """
 
     def pick(self, rows: Distribution, seeds: Tensor, positions: Tensor) -> Tensor:
-        """Each row's best token after Gumbel noise, as int32; BROKEN if its logits hold a NaN."""
+        """Return each row's best token after Gumbel noise, as int32, or NAN_TOKEN if it holds a
+        NaN."""
 
     def log_mass(self, rows: Distribution) -> Tensor:
-        """log of each row's normaliser. Needs temperatures above 0."""
+        """Return the log of each row's normaliser. Temperatures must be above 0."""
 
     def pick_residual(
         self,

@@ -1,4 +1,4 @@
-"""Sampling noise as a pure function of seed, position and token.
+"""Sampling noise is a pure function of seed, position and token.
 
 The CPU and Triton kernels repeat this hash bit for bit, so a seed means the same on every device.
 Nothing here touches torch's random state.
@@ -25,7 +25,7 @@ def mix(value: Tensor) -> Tensor:
 
 
 def uniform(seeds: Tensor, positions: Tensor, width: int) -> Tensor:
-    """[rows, width] in (0, 1), from int64 `seeds` below 2**32."""
+    """Return [rows, width] values in (0, 1), from int64 `seeds` below 2**32."""
     keys = mix(seeds ^ mix(positions.long()))
     tokens = mix(torch.arange(width, device=seeds.device) + TOKEN_OFFSET)
     return ((mix(keys[:, None] ^ tokens).float() + 0.5) * 2.0**-32).clamp(max=ALMOST_ONE)
@@ -37,9 +37,10 @@ def gumbel(seeds: Tensor, positions: Tensor, width: int) -> Tensor:
 
 
 def fork(seeds: Tensor, lengths: Tensor, stream: int) -> Tensor:
-    """Seeds for noise that is independent of the target's, and of every other step's.
+    """Return seeds for noise that is independent of the target's, and of every other step's.
 
-    Block verification looks at draft tokens past the one it stops at, so a later step that drew
-    the same noise for those positions would be biased. Hence the length at the step's start.
+    Block verification looks at draft tokens past the one it stops at, so a later step that drew the
+    same noise for those positions would be biased. That is why the seeds depend on the length at
+    the step's start.
     """
     return mix(seeds ^ mix(lengths.long() * 4 + stream + TOKEN_OFFSET))

@@ -1,4 +1,4 @@
-"""Every kernel in plain torch: the definition that the fast ones are checked against."""
+"""These kernels in plain torch are the definition that the fast ones are checked against."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -28,7 +28,7 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def scaled(rows: Distribution) -> Tensor:
-    """logits / temperature in fp32, and -inf for the tokens filtered out."""
+    """Return logits / temperature in fp32, with -inf for the tokens that are filtered out."""
     logits = rows.logits.float()
     return (logits / rows.temperature[:, None]).masked_fill(
         logits < rows.cutoff[:, None], -torch.inf
@@ -36,7 +36,7 @@ def scaled(rows: Distribution) -> Tensor:
 
 
 def move_slots(cache: Array, sources: Array, destinations: Array) -> None:
-    """`cache` is [blocks, ..., BLOCK_TOKENS, head size]."""
+    """Copy KV between slots of `cache`, which is [blocks, ..., BLOCK_TOKENS, head size]."""
     moved = cache[sources // BLOCK_TOKENS, ..., sources % BLOCK_TOKENS, :]
     cache[destinations // BLOCK_TOKENS, ..., destinations % BLOCK_TOKENS, :] = moved
 

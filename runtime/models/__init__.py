@@ -1,1 +1,1 @@
-"""Llama-family models: finding a checkpoint, checking it, loading it and running it."""
+"""This package finds, checks, loads and runs models of the Llama family."""

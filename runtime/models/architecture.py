@@ -1,4 +1,4 @@
-"""What a checkpoint's config says about its shape, and whether the runtime can run it."""
+"""This module reads a model's shape from its config, and refuses what the runtime cannot run."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -41,14 +41,17 @@ def require_supported(checkpoint: Checkpoint) -> None:
 
 
 class Partition(NamedTuple):
-    """One rank's part of a model."""
+    """A partition is one rank's part of a model."""
 
     rank: int = 0
     ranks: int = 1
 
     def of(self, count: int, size: int = 1) -> slice:
-        """Of `count` things of `size` each. Parts are equal, so the last may overlap another. With
-        more ranks than things, neighbours hold the same one."""
+        """Return this rank's slice of `count` things of `size` each.
+
+        Parts are equal, so the last may overlap another. With more ranks than things, neighbours
+        hold the same one.
+        """
         each = -(-count // self.ranks)
         first = (
             self.rank * count // self.ranks if each == 1 else min(self.rank * each, count - each)
@@ -76,7 +79,7 @@ class Architecture:
 
     @property
     def parameters(self) -> int:
-        """Without the norms and biases."""
+        """This count leaves out the norms and biases."""
         attention = 2 * (self.heads + self.kv_heads) * self.head_size
         tables = self.vocabulary * (1 if self.tied else 2)
         return self.width * (self.layers * (attention + 3 * self.mlp_width) + tables)

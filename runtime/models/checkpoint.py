@@ -1,4 +1,4 @@
-"""A model's files, in a folder or on the Hugging Face hub. Imports no torch."""
+"""A checkpoint is a model's files, in a folder or on the Hugging Face hub. No torch is imported."""
 
 import hashlib
 import json
@@ -24,7 +24,7 @@ class _Silent(tqdm):
 
 
 class Checkpoint:
-    """Opening one fetches its config and tokenizer. Weights come only when asked for."""
+    """Opening a checkpoint fetches its config and tokenizer, but not yet its weights."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -36,7 +36,7 @@ class Checkpoint:
         self.config = self.read_json("config.json")
 
     def read_json(self, file: str) -> dict[str, Any]:
-        """Empty if the checkpoint has no such file."""
+        """Return the file's content, or an empty dict if the checkpoint has no such file."""
         path = self.folder / file
         try:
             return json.loads(path.read_bytes()) if path.is_file() else {}
@@ -45,7 +45,7 @@ class Checkpoint:
 
     @cached_property
     def revision(self) -> str:
-        """The hub's commit, or for a folder a digest that changes when its files do."""
+        """This is the hub's commit, or for a folder a hash that changes when its files do."""
         if self.on_hub:
             return self.folder.name
         files = sorted(path for path in self.folder.iterdir() if path.is_file())
@@ -61,7 +61,7 @@ class Checkpoint:
         return [name for name in self._weight_names if not (self.folder / name).is_file()]
 
     def missing_bytes(self) -> int:
-        """What `weight_files` would download."""
+        """Return how much `weight_files` would download."""
         missing = self._missing() if self.on_hub else []
         urls = (hf_hub_url(self.name, name, revision=self.revision) for name in missing)
         with self._explaining():

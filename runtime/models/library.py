@@ -1,4 +1,4 @@
-"""One target and its drafts, each loaded once."""
+"""The library holds one target and its drafts, and loads each of them once."""
 
 from concurrent.futures import Future
 from pathlib import Path
@@ -29,7 +29,7 @@ def choose_device(wanted: str) -> torch.device:
 
 
 class ModelLibrary:
-    """Making one, and `check_draft`, refuse what cannot run before any weights are read."""
+    """The constructor and `check_draft` refuse what cannot run before they read any weights."""
 
     def __init__(self, deployment: Deployment, weights: WeightSource = stored_weights) -> None:
         self.deployment, self._weights = deployment, weights
@@ -65,7 +65,7 @@ class ModelLibrary:
             self.checkpoints[name], self._shapes[name] = checkpoint, shape
 
     def weight_bytes(self, name: str) -> int:
-        """Once loaded, if it is not quantized."""
+        """Return the size of a model once it is loaded, if it is not quantized."""
         return self._shapes[name].parameters * self.dtype.itemsize
 
     def fetch(self, name: str) -> list[Path]:
@@ -77,7 +77,7 @@ class ModelLibrary:
         return self.load(self.deployment.target)
 
     def load(self, name: str) -> Transformer:
-        """A draft that is the target shares its weights."""
+        """Return a model, loading it if need be. A draft that is the target shares its weights."""
         if name not in self._loaded:
             self.check_draft(name)
             try:
@@ -129,7 +129,7 @@ class ModelLibrary:
         return Transformer(shape, kernels, read, int8)
 
     def _require_room(self, name: str) -> None:
-        """The operating system would end the process without a word."""
+        """Refuse a model that does not fit, as the system would end the process without a word."""
         needed = self.weight_bytes(name)
         if needed > (free := psutil.virtual_memory().available):
             raise BudgetError(

@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer, chat template and end tokens."""
+"""This wraps a checkpoint's tokenizer, chat template and end tokens."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""The decoder, written once over any backend's kernels."""
+"""The decoder is written once, over the kernels of any device."""
 
 import math
 from collections.abc import Callable
@@ -34,7 +34,7 @@ class _Axis(NamedTuple):
 def _projections(
     shape: Architecture, partition: Partition
 ) -> dict[str, tuple[_Axis, dict[str, _Axis]]]:
-    """Each fused projection's inputs, and the stored tensors that it stacks with their outputs."""
+    """Return each fused projection's inputs, and the stored tensors that it stacks."""
     queries, keys = (
         _Axis(heads * shape.head_size, partition.of(heads, shape.head_size))
         for heads in (shape.heads, shape.kv_heads)
@@ -106,7 +106,7 @@ class Transformer:
         )
 
     def view_cache(self, memory: Tensor) -> Array:
-        """A KV pool over `memory`, which is bytes for a whole number of blocks."""
+        """Return a KV pool over `memory`, which holds the bytes of a whole number of blocks."""
         blocks = len(memory) // self.footprint.block_bytes
         return self.kernels.adopt(memory.view(self.kernels.dtype).view(blocks, *self._block_shape))
 
@@ -144,5 +144,5 @@ class Transformer:
         return self.kernels.embed(self._embedding, tokens)
 
     def _sum(self, part: Array) -> Array:
-        """Over the ranks."""
+        """Return the sum of `part` over all ranks."""
         return part

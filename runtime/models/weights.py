@@ -1,4 +1,4 @@
-"""Where a model's tensors come from."""
+"""A model's tensors come from one of these sources."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -40,7 +40,7 @@ def stored_weights(checkpoint: Checkpoint, device: torch.device) -> TensorReader
 
 
 def random_weights(checkpoint: Checkpoint, device: torch.device) -> TensorReader:
-    """For timing a model's shape without its weights."""
+    """Return a reader of random tensors, to time a model's shape without its weights."""
     generator = torch.Generator(device).manual_seed(0)
 
     def read(name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:

@@ -1,1 +1,1 @@
-"""Tensor parallelism: the target in shards, one to a process. Only the driver schedules."""
+"""Tensor parallelism splits the target into shards, one to a process. Only the driver schedules."""

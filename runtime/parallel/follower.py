@@ -1,4 +1,7 @@
-"""A rank other than the driver, as a program. It does what it is sent, and ends with the driver."""
+"""Every rank but the driver runs this program.
+
+It does what it is sent, and ends with the driver.
+"""
 
 import os
 import sys
@@ -29,7 +32,7 @@ class ShardSpec(NamedTuple):
     rendezvous: str = ""
 
     def parts(self, partition: Partition) -> tuple[Architecture, Kernels, TensorReader, Partition]:
-        """What that rank's Shard is made from."""
+        """Return the arguments for that rank's Shard."""
         shape, device = Architecture.of(self.checkpoint), self.device
         if device.type == "cuda":
             torch.cuda.set_device(device := torch.device("cuda", partition.rank))
@@ -68,7 +71,7 @@ def _step(shard: Shard, arenas: dict[int, Tensor], step: StepInput) -> None:
 
 
 def _end_with_driver() -> None:
-    """It holds our standard input. This works even while a collective is waiting."""
+    """Exit when the driver closes our standard input, even while a collective waits."""
     os.read(0, 1)
     os._exit(0)
 

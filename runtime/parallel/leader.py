@@ -1,4 +1,4 @@
-"""The driver's shard of the target. To the rest of the engine it is the whole target."""
+"""The leader is the driver's shard of the target. The rest of the engine takes it for the whole."""
 
 import socket
 import subprocess
@@ -28,7 +28,7 @@ _NOTICE_SECONDS = 2
 
 
 class _Followers:
-    """When one dies, all are ended and `lost` says why."""
+    """These are the other ranks. When one dies, all are ended and `lost` says why."""
 
     def __init__(self, ranks: int, lost: Future[RankError]) -> None:
         self.lost, self.folder = lost, TemporaryDirectory()
@@ -69,7 +69,7 @@ class _Followers:
 
     @contextmanager
     def in_step(self) -> Iterator[None]:
-        """Whatever breaks off an exchange leaves the ranks out of step for good."""
+        """Guard an exchange. Whatever breaks one off leaves the ranks out of step for good."""
         if self.lost.done():
             raise self.lost.result()
         try:

@@ -1,4 +1,4 @@
-"""One rank's part of the target, and the sums that join the parts."""
+"""A shard runs one rank's part of the target, and sums its results with the other ranks'."""
 
 import os
 import socket
@@ -28,7 +28,10 @@ class Shard(Transformer):
         self._partition = partition
 
     def join(self, rendezvous: str) -> None:
-        """Returns when every rank has. The group is this model's own, not the process's."""
+        """Return when every rank has joined.
+
+        The group belongs to this model, not to the process.
+        """
         cuda, (rank, ranks) = self.kernels.device.type == "cuda", self._partition
         interface = f"{'NCCL' if cuda else 'GLOO'}_SOCKET_IFNAME"
         os.environ.setdefault(interface, socket.if_indextoname(_LOOPBACK_INDEX))
@@ -37,7 +40,7 @@ class Shard(Transformer):
         self._group = kind(store, rank, ranks, _TIMEOUT)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Whole on the driver, and this rank's own part elsewhere."""
+        """Return all logits on the driver, and only this rank's part elsewhere."""
         own, (rank, ranks) = super().logits(hidden).contiguous(), self._partition
         parts = [torch.empty_like(own) for _ in range(ranks)] if rank == 0 else []
         self._group.gather(parts, own, 0).wait()

@@ -1,4 +1,4 @@
-"""All that the other ranks are told about a step. They hold no request, and sample nothing."""
+"""The other ranks are told only this about a step. They hold no request, and sample nothing."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -13,7 +13,7 @@ Flat = dict[str, np.ndarray | int]
 
 
 class Pool(NamedTuple):
-    """A KV pool, which is the start of an arena. Each rank keeps its own heads in one like it."""
+    """A KV pool is the start of an arena. Each rank keeps its own heads in one like it."""
 
     arena: int  # its number
     arena_bytes: int

@@ -1,4 +1,4 @@
-"""`k: auto`: each step's rows go to the draft tokens most likely to survive, while they pay."""
+"""`k: auto` gives each step's rows to the draft tokens likeliest to be accepted, while they pay."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _WORTH_IT = 1.01
 
 
 class PassCosts(NamedTuple):
-    """Seconds for one pass of so many rows, head included."""
+    """Each of these gives the seconds for one pass of so many rows, with the output head."""
 
     target: Callable[[int], float]
     draft: Callable[[int], float]
@@ -46,7 +46,7 @@ class AdaptiveLengths:
             request.recent_tries = request.recent_tries * kept + tries
 
     def choose(self, step: list[ScheduledRequest], most: list[int]) -> list[int]:
-        """A k of at most `most` for each decode, to maximise the expected tokens per second."""
+        """Return a k of at most `most` for each decode, for the most expected tokens a second."""
         for record in self._records.values():
             record.hits *= _FADE
             record.tries *= _FADE
@@ -82,7 +82,7 @@ class AdaptiveLengths:
         return (request.recent_hits + weight * common) / (request.recent_tries + weight)
 
     def _catch_up_seconds(self, scheduled: ScheduledRequest) -> float:
-        """It is paid once, so a step bears only its share of the steps that should follow."""
+        """Return this step's share of the draft's catch-up, which later steps also use."""
         request = scheduled.request
         uncomputed = scheduled.length - request.draft.computed
         if uncomputed <= DRAFT_REREAD:

@@ -1,4 +1,4 @@
-"""The shape of a draft tree. It works on numpy arrays and on tensors, so replay shares it.
+"""This module shapes a draft tree. It takes numpy arrays as well as tensors, so replay shares it.
 
 A tree is the draft's chain of first choices, with runners-up as leaves beside it. So the draft runs
 as it does for a chain, and an accepted path differs from the chain in its last token at most.
@@ -13,10 +13,10 @@ UNDRAFTED = -1e9
 
 
 def rank_nodes(log_confidence: Any) -> Any:
-    """From [trees, depth, OPTIONS], each node's place in its tree by its chance to be accepted.
+    """Rank the nodes of each tree by their chance to be accepted.
 
-    The result is [trees, depth * OPTIONS]. A node never precedes its parent or a better sibling,
-    so the first k always form a tree.
+    The input is [trees, depth, OPTIONS], and the result is [trees, depth * OPTIONS]. A node never
+    precedes its parent or a better sibling, so the first k always form a tree.
     """
     first = log_confidence[:, :, :1]
     chance = first.cumsum(1) + (log_confidence - first)

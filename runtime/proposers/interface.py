@@ -20,7 +20,7 @@ class Proposer(Protocol):
 
     It can copy tokens from earlier text, run a model, or do both. It holds no state, so one
     instance serves any number of engines and replays. To add one, implement this protocol, name it
-    in `registry.py`, and add it to the cases of `tests/runtime/test_proposers.py`.
+    in `registry.py`, and add it to the cases of `tests/tuner/test_proposers.py`.
     """
 
     kind: str  # Configs and engine adapters know the proposer by this name.

@@ -1,4 +1,4 @@
-"""Draft tokens copied from earlier text: the request's own and, if asked for, other answers."""
+"""These proposers copy draft tokens from the request's own text or, if asked, other answers."""
 
 from collections.abc import Sequence
 from itertools import takewhile
@@ -29,7 +29,7 @@ class SuffixLookup(Proposer):
 
 
 class SuffixIndex:
-    """A suffix automaton over one growing sequence. Each token costs constant time on average."""
+    """This is a suffix automaton over one growing sequence. A token costs constant time."""
 
     def __init__(self) -> None:
         # For each state: its transitions, its suffix link, its longest string, and where that ends.
@@ -43,8 +43,10 @@ class SuffixIndex:
             self._extend(tokens[position])
 
     def propose(self, tokens: Sequence[int], k: int) -> tuple[int, list[int]]:
-        """The length of the longest end of `tokens` that occurs earlier too, and the `k` tokens
-        that followed it there."""
+        """Find the longest end of `tokens` that also occurs earlier.
+
+        Return its length, and the `k` tokens that followed it there.
+        """
         self.follow(tokens)
         match = max(self._link[self._last], 0)
         if not match:
@@ -54,8 +56,10 @@ class SuffixIndex:
         return self._longest[match], [tokens[start + i % (len(tokens) - start)] for i in range(k)]
 
     def find(self, tokens: Sequence[int]) -> tuple[int, int]:
-        """The length of the longest end of `tokens`, another text, that occurs in this one, and
-        where that occurrence ends."""
+        """Find the longest end of another text, `tokens`, that occurs in this one.
+
+        Return its length, and where that occurrence ends.
+        """
         state = length = 0
         for token in tokens:
             while state and token not in self._next[state]:
@@ -93,8 +97,11 @@ class SuffixIndex:
 
 
 class SharedAnswers:
-    """Finished answers, for later requests to copy from. How fast a request then runs can reveal
-    what others were told, so only `lookup_across_requests` turns this on."""
+    """This keeps finished answers for later requests to copy from.
+
+    How fast a request then runs can reveal what others were told, so only `lookup_across_requests`
+    turns this on.
+    """
 
     def __init__(self) -> None:
         self._text: list[int] = []
@@ -107,7 +114,7 @@ class SharedAnswers:
         self._index.follow(self._text)
 
     def propose(self, tokens: Sequence[int], k: int) -> tuple[int, list[int]]:
-        """As `SuffixIndex.propose`, but it stops at an answer's end."""
+        """Do as `SuffixIndex.propose` does, but stop at an answer's end."""
         match, start = self._index.find(tokens[-MAX_K:])
         following = list(takewhile(lambda token: token >= 0, self._text[start : start + k]))
         return (match, following) if match and following else (0, [])

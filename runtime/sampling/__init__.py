@@ -1,1 +1,1 @@
-"""From logits to tokens: each request's adjustments, verification, and reports."""
+"""This package turns logits into tokens: it adjusts them, verifies drafts and reports logprobs."""

@@ -1,4 +1,4 @@
-"""Each request's sampling parameters, applied to its rows of logits."""
+"""This module applies each request's sampling parameters to its rows of logits."""
 
 from collections.abc import Iterable, Iterator
 
@@ -59,7 +59,7 @@ def distribution(
     owners: Owners,
     filtered: bool,
 ) -> Distribution:
-    """What each row is sampled from. `logits` is left as it was."""
+    """Return what each row is sampled from. `logits` is left as it was."""
     asking = [
         (scheduled, rows)
         for scheduled, rows in owned_rows(owners)

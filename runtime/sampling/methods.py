@@ -1,6 +1,6 @@
-"""The rules that decide how many draft tokens stand. Each keeps the target's distribution.
+"""These rules decide how many draft tokens are accepted. Each keeps the target's distribution.
 
-Tensors are [entries, k + 1]. Column j belongs to draft token j; an entry's column `k[entry]` is its
+Tensors are [entries, k + 1]. Column j belongs to draft token j. An entry's column `k[entry]` is its
 bonus token, and the columns after that mean nothing.
 """
 
@@ -14,7 +14,7 @@ def _columns(grid: Tensor) -> Tensor:
 
 
 def leading_run(keeps: Tensor, k: Tensor) -> Tensor:
-    """How many draft tokens precede the first that is not kept."""
+    """Return how many draft tokens precede the first that is not kept."""
     return (keeps & (_columns(keeps) < k[:, None])).cumprod(1).sum(1)
 
 
@@ -24,13 +24,13 @@ def ratio_test(log_ratios: Tensor, uniforms: Tensor, k: Tensor) -> Tensor:
 
 
 def block_log_weights(log_ratios: Tensor) -> Tensor:
-    """log w, where w[0] = 1 and w[j + 1] = min(1, w[j] * target / draft)."""
+    """Return log w, where w[0] = 1 and w[j + 1] = min(1, w[j] * target / draft)."""
     running = functional.pad(log_ratios[:, :-1], (1, 0)).cumsum(1)
     return running - running.cummax(1).values
 
 
 def block_test(log_weights: Tensor, residual_mass: Tensor, uniforms: Tensor, k: Tensor) -> Tensor:
-    """The longest prefix that passes, whatever shorter ones did (Sun et al., 2403.10444)."""
+    """Keep the longest prefix that passes, whatever shorter ones did (Sun et al., 2403.10444)."""
     passes = uniforms * (residual_mass + (1 - log_weights.exp())) <= residual_mass
     columns = _columns(passes)
     return (columns * (passes & (columns <= k[:, None]))).amax(1)

@@ -1,4 +1,4 @@
-"""Logprobs, ranks and sampling masks. They are read off after sampling and never affect it."""
+"""Logprobs, ranks and sampling masks are read off after sampling, and never affect it."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ from runtime.step import ScheduledRequest
 def report(
     scheduled: ScheduledRequest, raw: Tensor, processed: Distribution, tokens: Tensor
 ) -> list[Tensor]:
-    """On the device, for each of one request's rows: score, rank, top scores, top ids and mask."""
+    """Compute the score, rank, top scores, top ids and mask of a request's rows, on the device."""
     params, tokens = scheduled.request.params, tokens.long().clamp(min=0)[:, None]
     scores = processed.logits.float()
     dropped = (scores < processed.cutoff[:, None]) & params.filters
@@ -40,7 +40,7 @@ def read_reports(
     asked: dict[int, list[Tensor]],
     fetched: list[Tensor],
 ) -> dict[int, list[TokenReport]]:
-    """On the host. `fetched` holds copies of the tensors in `asked`, in order."""
+    """Build the reports on the host. `fetched` holds copies of the tensors in `asked`."""
     copies, reports = iter(fetched), {}
     for index, parts in asked.items():
         scores, ranks, top_scores, top_ids, masks = (next(copies).numpy() for _ in parts)

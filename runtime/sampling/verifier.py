@@ -1,4 +1,5 @@
-"""Turns the target's hidden states into accepted tokens, one chunk of requests at a time."""
+"""The verifier turns the target's hidden states into accepted tokens, a chunk of requests at a
+time."""
 
 from itertools import pairwise
 from typing import NamedTuple
@@ -24,7 +25,7 @@ _ACCEPT_STREAM = 2
 
 
 class _Layout(NamedTuple):
-    """A chunk's logit rows: k + 1 for each entry that picks a token."""
+    """This lays out a chunk's logit rows: k + 1 for each entry that picks a token."""
 
     rows: Rows
     grid: Tensor  # [entries, largest k + 1]: the row of each entry's every position
@@ -43,7 +44,7 @@ def _first_rows(plan: Plan) -> Tensor:
 
 
 def _sources(first_rows: Tensor, chunk: VerifyChunk, rows: Rows) -> Tensor:
-    """Where each of a chunk's logit rows lies among the step's rows."""
+    """Return where each of a chunk's logit rows lies among the step's rows."""
     return (first_rows[chunk.first : chunk.stop][rows.entry] + rows.offset) * rows.live
 
 
@@ -85,7 +86,7 @@ class Verifier:
                     reports[chunk.first + index] = report(scheduled, logits[owned], theirs, tokens)
 
     def sampled_rows(self, step: DeviceStep) -> list[Tensor]:
-        """Those that `verify` will take logits of, chunk by chunk."""
+        """Return the rows that `verify` will take logits of, chunk by chunk."""
         counts, first_rows = (step.plan.k + 1) * _picks(step.plan), _first_rows(step.plan)
         return [
             _sources(first_rows, chunk, spread(counts[chunk.first : chunk.stop], chunk.rows))
@@ -114,7 +115,7 @@ class Verifier:
     def _decide(
         self, step: DeviceStep, chunk: VerifyChunk, layout: _Layout, target: Distribution
     ) -> tuple[Tensor, Tensor]:
-        """How many draft tokens each entry accepts, and a grid of those and the next token."""
+        """Return each entry's accepted count, and a grid of those tokens and the next one."""
         sequences, (rows, grid, k, slots, positions, _) = self._sequences, layout
         entries = slice(chunk.first, chunk.stop)
         drafts = sequences.tokens[slots, sequences.length[slots] + rows.offset]
@@ -143,7 +144,11 @@ class Verifier:
     def _test_independent(
         self, layout: _Layout, target: Distribution, draft: Distribution
     ) -> tuple[Tensor, Tensor]:
-        """The ratio test or block verification: the accepted counts, and each row's replacement."""
+        """Apply the ratio test or block verification.
+
+        Return the accepted counts, and the token that each row would put in place of a rejected
+        one.
+        """
         kernels, (rows, grid, k, slots, positions, _) = self._kernels, layout
         drafts = self._sequences.tokens[slots, positions]
         temperature = target.temperature.masked_fill(target.temperature == 0, 1)

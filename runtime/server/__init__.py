@@ -1,1 +1,1 @@
-"""The OpenAI-compatible HTTP server."""
+"""This package is the OpenAI-compatible HTTP server."""

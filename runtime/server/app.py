@@ -1,4 +1,4 @@
-"""The server's routes."""
+"""These are the server's routes."""
 
 import asyncio
 import json
@@ -77,7 +77,7 @@ async def _whole(reply: ReplyBuilder, parts: Parts) -> Response:
 
 
 async def _while_connected(request: Request, work: Coroutine[Any, Any, Response]) -> Response:
-    """The body has been read, so the only message left to receive is the disconnect."""
+    """Do `work` unless the client disconnects, which is the only message left to receive."""
     answer, gone = asyncio.create_task(work), asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait((answer, gone), return_when=asyncio.FIRST_COMPLETED)
@@ -88,7 +88,7 @@ async def _while_connected(request: Request, work: Coroutine[Any, Any, Response]
 
 
 class _EventStream(StreamingResponse):
-    """Closes its generator however the response ends, which is what frees the request's blocks."""
+    """This closes its generator however the response ends, which frees the request's blocks."""
 
     def __init__(self, events: AsyncGenerator[str]) -> None:
         super().__init__(events, media_type="text/event-stream")

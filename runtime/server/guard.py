@@ -1,4 +1,4 @@
-"""Who may call the server."""
+"""This module decides who may call the server."""
 
 import secrets
 from urllib.parse import urlsplit
@@ -9,8 +9,11 @@ from runtime.ports import is_loopback
 
 
 def require_access(request: Request, api_key: str | None) -> None:
-    """With a key, the key decides. Without one, a web page open on this machine must not reach us,
-    whether by a cross-site post or by pointing a name of its own at loopback."""
+    """Refuse a request without the API key, or from a web page if there is no key.
+
+    A page open on this machine could otherwise post across sites, or point a name of its own at
+    loopback.
+    """
     headers = request.headers
     if api_key:
         scheme, _, given = headers.get("authorization", "").partition(" ")

@@ -1,4 +1,4 @@
-"""The serving process: its socket, its signals and its reloads."""
+"""The serving process owns the socket, handles signals and reloads the config."""
 
 import asyncio
 import logging

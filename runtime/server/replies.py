@@ -1,4 +1,4 @@
-"""Completions as OpenAI replies and stream chunks."""
+"""This module writes completions as OpenAI replies and stream chunks."""
 
 import time
 import uuid
@@ -16,7 +16,7 @@ _BYTE_OF = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
 
 
 class ReplyBuilder:
-    """One call's reply. Give it each part of each choice, in order."""
+    """This builds one call's reply. Give it each part of each choice, in order."""
 
     def __init__(self, call: Call, model: str, tokenizer: Tokenizer) -> None:
         self._call, self._tokenizer = call, tokenizer
@@ -71,7 +71,7 @@ class ReplyBuilder:
         }
 
     def _bytes(self, token: int) -> bytes:
-        """A token may hold part of a character, which only its bytes can show."""
+        """Return a token's bytes, which may be only part of a character."""
         backend = self._tokenizer.backend
         piece = backend.id_to_token(token) or ""
         if isinstance(backend.decoder, decoders.ByteLevel) and set(piece) <= _BYTE_OF.keys():

@@ -192,13 +192,13 @@ def test_production(study, finished, page):
     page.goto(f"{study.url}/production")
     expect(page.locator(".conclusion")).to_contain_text("Nothing is watched yet")
     for second, length in enumerate([3, 1.5]):
-        look = Signals(time=second, engines=[], speculating=True, acceptance_length=length)
+        scrape = Signals(time=second, engines=[], speculating=True, acceptance_length=length)
         if length < 2:
-            look.alerts["drift"], look.recommendation = (
+            scrape.alerts["drift"], scrape.recommendation = (
                 "Drifted.",
                 Recommendation(k=1, predicted_gain=1.2),
             )
-        history.append(study.out / history.FILE, look)
+        history.append(study.out / history.FILE, scrape)
     expect(page.locator(".conclusion")).to_have_text("Drifted. Set k to 1, for a predicted 1.20x.")
     lines = traces(page, "acceptance")
     assert (lines["measured"]["y"], lines["drift"]["y"]) == ([3, 1.5], [None, 1.5])

@@ -12,26 +12,8 @@ from tests.helpers import GREEDY, counted, mixed_params, outputs, prompts
 TIGHT = {"memory": "480KiB", "verify_chunk": 8}  # about a dozen blocks
 
 
-@pytest.fixture
-def drafts(toys):
-    return {"model": toys.draft, "useless": toys.useless, "ngram": "ngram", "self": toys.target}
-
-
-@pytest.mark.parametrize("batch", [1, 2, 32])
-@pytest.mark.parametrize("k", [1, 2, 6])
-@pytest.mark.parametrize("draft", ["model", "useless", "ngram", "self"])
-def test_speculation_changes_no_token(draft, k, batch, drafts, engine_with):
-    inputs, params = [p + p[:5] for p in prompts(batch)], mixed_params(batch + 1)[1:]
-    wanted = outputs(engine_with(), inputs, params)
-    got, counters = counted(engine_with(draft=drafts[draft], k=k), inputs, params)
-    assert got == wanted
-    assert counters.draft_tokens or (draft == "ngram" and batch < 32)
-    if draft == "self":
-        assert counters.accepted_tokens == counters.draft_tokens
-
-
 @pytest.mark.parametrize(
-    "levers",
+    "knobs",
     [
         {"k": 11, "tree_depth": 4},
         {"k": 3, "tree_depth": 6, "verify_chunk": 9, "prefill_chunk": 30},
@@ -43,13 +25,13 @@ def test_speculation_changes_no_token(draft, k, batch, drafts, engine_with):
     ],
     ids=str,
 )
-def test_no_lever_changes_a_token(levers, toys, engine_with, monkeypatch):
+def test_trees_copying_and_k_auto_change_no_token(knobs, toys, engine_with, monkeypatch):
     costs = PassCosts(lambda rows: max(rows, 30), lambda rows: 1)  # toys are too quick to pay
     monkeypatch.setattr("runtime.engine.time_passes", lambda *_: costs)
     inputs, params = [p + p[:5] for p in prompts(12, longest=30)], mixed_params(12, max_tokens=45)
     params[1] = params[1].replace(frequency_penalty=1, logprobs=1)
     wanted = outputs(engine_with(), inputs, params)
-    got, counters = counted(engine_with(**{"draft": toys.draft} | levers), inputs, params)
+    got, counters = counted(engine_with(**{"draft": toys.draft} | knobs), inputs, params)
     assert got == wanted
     assert counters.accepted_tokens
 
@@ -99,15 +81,6 @@ def test_chunks_and_splits_change_no_token(prefill, verify, share, toys, engine_
     knobs = {"prefill_chunk": prefill, "verify_chunk": verify, "draft_kv_share": share}
     engine = engine_with(draft=toys.draft, k={1: 6, 4: 2, 7: 0}, **knobs)
     assert outputs(engine, inputs, params) == wanted
-
-
-@pytest.mark.parametrize("draft", ["model", "ngram"])
-def test_preemption_changes_no_token(draft, drafts, engine_with):
-    inputs, params = prompts(16, longest=20), mixed_params(16, max_tokens=70, ignore_eos=True)
-    wanted = outputs(engine_with(), inputs, params)
-    got, counters = counted(engine_with(draft=drafts[draft], **TIGHT), inputs, params)
-    assert got == wanted
-    assert counters.preemptions > 0
 
 
 def test_an_empty_batch_and_k_zero(toys, engine_with):

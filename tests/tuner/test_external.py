@@ -1,4 +1,4 @@
-"""Studies on an outside engine: whole ones against a stand-in server, and their parts."""
+"""Studies on an external engine: whole ones against a stand-in server, and their parts."""
 
 import sys
 from collections import Counter

@@ -5,29 +5,11 @@ import numpy as np
 import pytest
 
 from tests.conftest import ROOT
-from tests.tuner.worlds import COSTS, world
+from tests.tuner.worlds import COSTS, real_and_replayed, world
 from tuner.config.study import Load
 from tuner.measure.scoring import queue_growth
 from tuner.replay.costs import CostModel, StepLoad, Timing
 from tuner.workload.windows import make_window
-
-
-def both(worker, recorded, concurrency, size=14, **knobs):
-    """The counters of the engine and of replay. Some prompts are used twice."""
-    config = worker.base.replace(**knobs)
-    window = make_window(
-        Load("concurrency", concurrency), recorded.workload, recorded.prompts, 1024, size, 0, 0
-    )
-    return worker.measure(config, window).counters, recorded.simulator.run(config, window).counters
-
-
-@pytest.mark.parametrize("concurrency", [1, 5])
-@pytest.mark.parametrize("k", [1, 6, {1: 4, 3: 0}])
-@pytest.mark.parametrize("draft", ["draft", "useless", "ngram", "suffix"])
-def test_replay_gives_exactly_the_engines_counters(draft, k, concurrency, worker, recorded, toys):
-    real, replayed = both(worker, recorded, concurrency, draft=getattr(toys, draft, draft), k=k)
-    assert real == replayed
-    assert real.drafts
 
 
 @pytest.mark.parametrize(
@@ -44,16 +26,16 @@ def test_replay_gives_exactly_the_engines_counters(draft, k, concurrency, worker
 )
 def test_each_knob_moves_the_engine_and_replay_together(change, counter, worker, recorded, toys):
     knobs = {"draft": toys.draft, "k": 5, "memory": "1300KiB", "verify_chunk": 32}
-    before, after = (both(worker, recorded, 6, **knobs | each) for each in ({}, change))
+    before, after = (
+        real_and_replayed(worker, recorded, 6, **knobs | each) for each in ({}, change)
+    )
     assert before[0] == before[1]
     assert after[0] == after[1]
     assert getattr(before[0], counter) != getattr(after[0], counter)
 
 
-def test_the_hybrid_replays_exactly_and_trees_closely(worker, recorded, toys):
-    real, replayed = both(worker, recorded, 3, draft=toys.draft, k=5, copy_from=2)
-    assert real == replayed
-    real, replayed = both(worker, recorded, 3, draft=toys.draft, k=6, tree_depth=4)
+def test_trees_replay_closely(worker, recorded, toys):
+    real, replayed = real_and_replayed(worker, recorded, 3, draft=toys.draft, k=6, tree_depth=4)
     assert real.request_steps == pytest.approx(replayed.request_steps, rel=0.05)
 
 
@@ -83,9 +65,11 @@ def test_k_auto_follows_a_shift_in_traffic():
 
 
 def test_a_reused_prompt_hits_the_cache_only_in_the_prefix_it_shares(worker, recorded):
-    real, _ = both(worker, recorded, 1, size=30)
+    real, _ = real_and_replayed(worker, recorded, 1, size=30)
     assert real.cached_tokens <= 3 * sum(prompt.shared for prompt in recorded.prompts)
-    assert both(worker, recorded, 1, size=30)[0] == real  # nothing is left from the run before
+    assert (
+        real_and_replayed(worker, recorded, 1, size=30)[0] == real
+    )  # nothing is left from the run before
 
 
 @pytest.mark.parametrize("method", ["ratio", "block"])
@@ -173,5 +157,5 @@ def test_failing_a_request_that_the_baseline_serves_is_infeasible():
 
 
 def test_replay_imports_no_torch():
-    code = "import sys, tuner.search.predictor, tuner.search.predictions; assert 'torch' not in sys.modules"
+    code = "import sys, tuner.search.predictions; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)

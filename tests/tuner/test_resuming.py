@@ -267,9 +267,13 @@ def test_a_format_1_folder_opens_exports_reports_and_resumes(stored, tmp_path, c
     )
     write_monitoring(tmp_path, stored)
 
-    assert run_study(FORMAT_1 / f"{old.engine}.yaml", stored, RunOptions()) == 0
+    file, text = tmp_path / "elsewhere" / "s.yaml", (FORMAT_1 / f"{old.engine}.yaml").read_text()
+    file.parent.mkdir()
+    file.write_text(text.replace("trials: 8", "trials: 14"))
+    assert run_study(file, stored, RunOptions()) == 0
     new, said = folder.result(), capsys.readouterr()
     assert read_trials(folder, old.study)[: len(trials)] == trials
     assert (new.study, new.finalists[0].rounds >= 3) == (old.study, True)
+    assert (new.trials >= 14) == (old.engine == "builtin")  # The other's space is used up.
     assert "so they are measured again" in notes(new)
     assert ("Recording" in said.err) == (old.engine == "vllm")  # Those records name no version.

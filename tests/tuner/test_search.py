@@ -2,14 +2,17 @@ import re
 
 import optuna
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.tuner.worlds import world
 from tuner.backends.registry import backend_for
 from tuner.search.optimizer import Search
+from tuner.search.parameters import Parameter
 from tuner.search.predictions import max_rate, overload_notes
 from tuner.search.shortlist import Shortlist
 from tuner.search.space import Space
-from tuner.search.trials import read_trials
+from tuner.search.trials import ATTRIBUTE, parse_trial, read_trials
 from tuner.storage.folder import StudyFolder
 
 
@@ -57,6 +60,43 @@ def test_trials_are_distinct_stored_for_stock_optuna_and_resumed(tmp_path):
     assert read_trials(StudyFolder(tmp_path), "s", after=37) == trials[38:]
     stock = optuna.load_study(study_name="s", storage=f"sqlite:///{tmp_path}/study.db")
     assert stock.best_value == max(trial.predicted.values["throughput"] for trial in trials)
+
+
+def test_our_query_reads_what_optunas_own_api_does(tmp_path):
+    """If this fails after an upgrade of Optuna, `tuner/search/trials.py` must follow its tables."""
+    for name, trials in (("other", 3), ("s", 12)):
+        predictor = world()
+        space = Space(predictor.study, predictor.base, 1, sampled=False)
+        Search(StudyFolder(tmp_path), name, space, predictor).run(trials)
+    stock = optuna.load_study(study_name="s", storage=f"sqlite:///{tmp_path}/study.db")
+    wanted = [parse_trial(trial.number, trial.user_attrs[ATTRIBUTE]) for trial in stock.trials]
+    assert (len(wanted), read_trials(StudyFolder(tmp_path), "s")) == (12, wanted)
+
+
+def test_optuna_is_given_numbers_and_stores_the_ones_that_were_replayed(tmp_path):
+    searched(tmp_path, world(search={"k": [2, 3, 7, "auto"], "prefill_chunk": [40, 100, 900]}))
+    trials = optuna.load_study(study_name="s", storage=f"sqlite:///{tmp_path}/study.db").trials
+    kinds = {name: type(each) for trial in trials for name, each in trial.distributions.items()}
+    assert (kinds["k"], kinds["prefill_chunk"]) == (optuna.distributions.IntDistribution,) * 2
+    assert kinds["draft_kv_share"] == optuna.distributions.FloatDistribution
+    for trial, stored in zip(trials, read_trials(StudyFolder(tmp_path), "s"), strict=True):
+        assert trial.params["prefill_chunk"] == stored.knobs["prefill_chunk"]
+    assert {trial.params.get("k", trial.params.get("k_kind")) for trial in trials} == {
+        *(2, 3, 7),
+        *("auto", None),
+    }
+
+
+@given(
+    st.sampled_from(["k", "copy_from", "draft_kv_share"]),
+    st.lists(st.integers(0, 9) | st.just("auto"), min_size=1, unique=True),
+)
+def test_a_parameter_gives_only_allowed_values_and_reads_each_back(name, values):
+    if name == "draft_kv_share":
+        values = [value if value == "auto" else value / 10 for value in values]
+    parameter, study = Parameter(name, values), optuna.create_study()
+    assert [parameter.decode(parameter.encode(value)) for value in values] == values
+    assert {parameter.suggest(study.ask()) for _ in range(10)} <= set(values)
 
 
 def test_a_small_space_is_exhausted(tmp_path):

@@ -131,7 +131,7 @@ def test_asking_for_more_measures_on_after_a_tie(scenario):
     assert len(confirm(engine, more=True)[1].rounds) > before
 
 
-def test_a_candidate_that_joins_late_is_paired_only_with_rounds_of_its_own():
+def test_a_finalist_that_joins_late_is_paired_only_with_rounds_of_its_own():
     engine = slowed(SimulatedEngine(QUIET, 0), lambda index, _: [1, 1.2, 0.7][index])
     late = engine.measurements.finalists.pop()
     first = confirm(engine)[1]
@@ -236,7 +236,7 @@ def test_a_ratio_does_not_depend_on_the_machines_speed_or_on_the_order(seed, fac
 
 
 def with_waits(speedup, shares, rounds=24):
-    """Each candidate misses `ttft_p95` on its own share of the requests."""
+    """Each finalist misses `ttft_p95` on its own share of the requests."""
     scenario = replace(QUIET, speedup=speedup, over_limit=0.05, requests=5, seconds=10**5)
     engine = SimulatedEngine(scenario, 0, rounds)
     serve, sent = engine.serve, [0, 0, 0]

@@ -4,7 +4,7 @@ import numpy as np
 
 from runtime import SamplingParams
 from runtime.budget import Footprint
-from tuner.config.study import Study
+from tuner.config.study import Load, Study
 from tuner.replay.costs import CostModel
 from tuner.replay.record import Answer, Guesses, Record
 from tuner.replay.simulator import Simulator
@@ -15,6 +15,7 @@ from tuner.search.space import Space
 from tuner.storage.folder import StudyFolder
 from tuner.storage.result import FinalistResult, Interval, Result
 from tuner.workload.corpus import Prompt
+from tuner.workload.windows import make_window
 
 # The target takes 100 ms for up to 8 rows, and 10 ms for each further one. The draft takes 5 ms.
 COSTS = CostModel(
@@ -83,3 +84,12 @@ def finished_study(path, predictor, best, trials=30):
     folder.write("studies/s/replay.json", Predictor, predictor)
     folder.publish(Result(study="s", objective="throughput", seconds=1, **outcome, **info), "")
     return StudyView.of(path)
+
+
+def real_and_replayed(worker, recorded, concurrency, size=14, **knobs):
+    """The counters of the engine and of replay. Some prompts are used twice."""
+    config = worker.base.replace(**knobs)
+    window = make_window(
+        Load("concurrency", concurrency), recorded.workload, recorded.prompts, 1024, size, 0, 0
+    )
+    return worker.measure(config, window).counters, recorded.simulator.run(config, window).counters

@@ -1,4 +1,4 @@
-"""This machine's processors, as far as they can be known without torch."""
+"""This module describes the machine's processors, as far as that can be done without torch."""
 
 import os
 import platform
@@ -28,7 +28,7 @@ def core_count() -> int:
 
 
 def gpus(devices: str | None) -> list[Gpu]:
-    """Those of `devices`, a value for CUDA_VISIBLE_DEVICES, or all if it is None."""
+    """Return the GPUs in `devices`, a value for CUDA_VISIBLE_DEVICES, or all if it is None."""
     if devices == "" or not shutil.which("nvidia-smi"):
         return []
     command = ["nvidia-smi", "--query-gpu=name,memory.used", "--format=csv,noheader,nounits"]

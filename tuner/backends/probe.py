@@ -14,7 +14,7 @@ _PROBE_PROMPT, _PROBE_ANSWER = 16, 8  # tokens
 
 @dataclass
 class Speed:
-    """A probe's time on one engine. Every timing that is kept is tied to one of these."""
+    """This is a probe's time on one engine. Every timing that is kept is tied to one of these."""
 
     seconds: float
     taken_at: float

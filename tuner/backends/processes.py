@@ -1,7 +1,8 @@
-"""Child processes that never outlive this one, even if it is killed outright.
+"""These child processes never outlive this one, even if it is killed outright.
 
-A child runs under a small keeper (this file, as a program) in a process group of its own. The
-keeper holds the read end of a pipe from us; when that closes, however we ended, it ends the group.
+A child runs in a process group of its own, under a small keeper, which is this file as a program.
+The keeper holds the read end of a pipe from us. When that closes, however we ended, it ends the
+group.
 """
 
 import ctypes
@@ -20,7 +21,7 @@ _PR_SET_PDEATHSIG = 1
 
 @contextmanager
 def child_process(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen]:
-    """The process yielded ends when the child does, with its status."""
+    """Yield a process that ends when `command` does, with the same status."""
     keeper = subprocess.Popen(
         [sys.executable, "-I", __file__, *command],
         stdin=subprocess.PIPE,
@@ -36,7 +37,7 @@ def child_process(command: Sequence[str], **options: Any) -> Iterator[subprocess
 
 
 def _end_with_keeper() -> None:
-    """A Ray worker kills its children outright as it ends, and so the keeper."""
+    """End the child if its keeper dies, since a Ray worker kills its children outright."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 

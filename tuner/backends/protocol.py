@@ -85,14 +85,14 @@ class Recording(NamedTuple):
 
 
 class Profile(Protocol):
-    """A profile holds each draft's guesses and the cost of steps, which is all that replay needs."""
+    """A profile holds all that replay needs: each draft's guesses, and the cost of steps."""
 
     @property
     def failures(self) -> list[str]:
         """Each of these says why the engine could not run a draft."""
 
     def simulator(self, traffic: Traffic | None = None) -> Simulator:
-        """Return a simulator with a record of its own. The rounds of `traffic` correct its costs."""
+        """Return a simulator with a record of its own. Any `traffic` corrects its costs."""
 
 
 class Backend(Recorder, Protocol):

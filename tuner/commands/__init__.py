@@ -1,1 +1,1 @@
-"""One module for each subcommand of `tuner`."""
+"""Each subcommand of `tuner` has a module here."""

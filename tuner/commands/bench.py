@@ -1,4 +1,4 @@
-"""`tuner bench`."""
+"""`tuner bench` measures one config on a study's workload."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`tuner dashboard`: Streamlit as a child process."""
+"""`tuner dashboard` runs Streamlit as a child process."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""`tuner run --dry-run`: every check that needs no weights, and what the study will take."""
+"""`tuner run --dry-run` makes every check that needs no weights, and estimates the study."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""`tuner export`."""
+"""`tuner export` writes a study's winner as another engine takes it."""
 
 from pathlib import Path
 

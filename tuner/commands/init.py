@@ -1,4 +1,4 @@
-"""`tuner init`."""
+"""`tuner init` writes a commented study file."""
 
 import json
 from pathlib import Path

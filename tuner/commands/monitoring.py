@@ -1,4 +1,4 @@
-"""`tuner monitoring`."""
+"""`tuner monitoring` writes Prometheus rules and a Grafana dashboard."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`tuner run`."""
+"""`tuner run` opens the workers, runs a study and prints its summary."""
 
 import shlex
 import time

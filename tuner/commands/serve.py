@@ -1,4 +1,4 @@
-"""`tuner serve`."""
+"""`tuner serve` serves a config over the OpenAI API."""
 
 import logging
 from pathlib import Path

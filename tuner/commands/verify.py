@@ -1,4 +1,4 @@
-"""`tuner verify`."""
+"""`tuner verify` checks that a config's speculation changes no answer."""
 
 import json
 from pathlib import Path

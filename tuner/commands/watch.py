@@ -1,4 +1,4 @@
-"""`tuner watch`."""
+"""`tuner watch` shows whether speculation is still paying off in production."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`tuner workload`."""
+"""`tuner workload` shows what is read from a prompt file or a trace."""
 
 import json
 from pathlib import Path

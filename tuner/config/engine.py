@@ -1,4 +1,4 @@
-"""The part of a study file that says what it runs on."""
+"""These sections of a study file say what the study runs on."""
 
 import shlex
 from collections.abc import Callable
@@ -48,7 +48,7 @@ def traits_of(engine: str) -> EngineTraits:
 
 
 class ClusterSettings(Settings):
-    """What each Ray worker takes, and how many there are at most. Left out, the nodes decide."""
+    """This says what each Ray worker takes. The nodes decide whatever is left out."""
 
     cores: int | None = Field(default=None, ge=1, le=1024)
     gpus: int | None = Field(default=None, ge=0, le=64)
@@ -83,7 +83,7 @@ class EngineSettings(Settings):
         return traits_of(self.name)
 
     def located(self, find: Callable[[str], str]) -> Self:
-        """With `find` applied to its paths. A bare program name is left for PATH to find."""
+        """Return a copy with `find` applied to its paths. A bare program name is left to PATH."""
         command = list(self.command)
         if command and "/" in command[0]:
             command[0] = find(command[0])

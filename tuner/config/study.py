@@ -1,4 +1,4 @@
-"""The study file."""
+"""These are the keys of a study file, with their defaults and their checks."""
 
 import re
 from collections.abc import Callable
@@ -61,7 +61,7 @@ Listed = BeforeValidator(_listed)
 
 
 def _range_of(kind: Any, fill: Callable[[Any, Any], list[Any]]) -> BeforeValidator:
-    """Reads one value, a list, or `{min, max}`, which stands for the values that `fill` gives."""
+    """Read one value, a list, or `{min, max}`, which stands for the values that `fill` gives."""
     adapter = TypeAdapter(kind)
 
     def read(value: Any) -> Any:
@@ -212,8 +212,11 @@ class Study(Deployment):
 
     @classmethod
     def load(cls, path: Path | None, engine: str | None = None) -> Self:
-        """The built-in study if there is no `path`. Paths in a file count from its folder.
-        `engine` replaces the study's own, unless it is the same."""
+        """Read a study file, or return the built-in study if there is no `path`.
+
+        Paths in the file count from its folder. `engine` replaces the study's own, unless it is the
+        same.
+        """
         study = cls.parse(read_yaml(path), path) if path else cls(target=BUILT_IN_TARGET)
         folder = path.parent if path else Path()
         if engine and EngineSettings.parse({"name": engine}, "--engine").name != study.engine.name:
@@ -237,7 +240,7 @@ class Study(Deployment):
 
     @property
     def seconds(self) -> float:
-        """The budget. An outside engine must be started several times."""
+        """This is the budget for one run."""
         return self.budget or self.engine.traits.default_budget
 
     @property
@@ -248,7 +251,7 @@ class Study(Deployment):
 
     @property
     def drafts(self) -> list[str]:
-        """The proposers to try. No speculation is always tried as well."""
+        """These are the drafts to try. No speculation is always tried as well."""
         if self.search.draft:
             return [
                 name for name in dict.fromkeys(self.search.draft) if proposer_for(name).speculates
@@ -289,7 +292,7 @@ class Study(Deployment):
 
     @property
     def ranks(self) -> list[int]:
-        """The values of `tensor_parallel` to try, smallest first."""
+        """These are the values of `tensor_parallel` to try, smallest first."""
         searched = (
             self.search.tensor_parallel if "tensor_parallel" in self.engine.traits.knobs else ()
         )

@@ -1,4 +1,4 @@
-"""Other engines: one module each, with what it can run, its file, its API and its metric names."""
+"""Each other engine has a module here, with what it can run, its file, its API and its metrics."""
 
 from tuner.engines.adapter import Adapter, Launchable
 from tuner.engines.llama_cpp import LlamaCpp

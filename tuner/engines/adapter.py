@@ -1,4 +1,7 @@
-"""What the tuner needs to know about an engine. The defaults are vLLM's, as most follow it."""
+"""An adapter holds what the tuner knows of an engine.
+
+The defaults are vLLM's, as most follow it.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -44,19 +47,19 @@ class Export:
     same_vocabulary: bool = True
 
     def revision(self, model: str) -> str | None:
-        """A folder has none to pin."""
+        """Return the revision to pin, or None for a local folder."""
         return None if Path(model).is_absolute() else self.revisions.get(model)
 
     @property
     def batch_ranges(self) -> list[tuple[int, int, int]]:
-        """The k schedule as inclusive ranges of batch size, with their k."""
+        """This is the k schedule as inclusive ranges of batch size, each with its k."""
         starts = list(self.config.schedule)
         ends = [start - 1 for start in starts[1:]] + [max(self.config.max_batch, starts[-1])]
         return list(zip(starts, ends, self.config.schedule.values(), strict=True))
 
 
 class ServerInfo(NamedTuple):
-    """What a running engine says of itself."""
+    """A running engine reports this of itself."""
 
     version: str
     context: int
@@ -67,7 +70,7 @@ class ServerInfo(NamedTuple):
 
 
 class Adapter(ABC):
-    """An engine that can be exported to and watched."""
+    """The tuner can export to this engine, and watch it."""
 
     name: str
     file_name: str
@@ -84,10 +87,13 @@ class Adapter(ABC):
 
     @abstractmethod
     def speculation(self, export: Export, before: Options) -> Options:
-        """The options that make it speculate so. `before` has those of the same draft, if any."""
+        """Return the options for the export's speculation.
+
+        If the user's file has the same draft, `before` holds its options.
+        """
 
     def lacks(self, config: EngineConfig, same_vocabulary: bool = True) -> list[str]:
-        """What in `config`'s way of speculating it cannot do."""
+        """Return the parts of `config`'s speculation that the engine cannot do."""
         if not config.speculates:
             return []
         model, kind = config.proposer.needs_kv, config.proposer.kind
@@ -107,7 +113,7 @@ class Adapter(ABC):
         return self.schedules
 
     def deployment(self, export: Export, max_batch: int | None) -> Options:
-        """The start of a file, where the user has none. It leaves defaults to the engine."""
+        """Return the start of a file for a user who has none. It leaves defaults to the engine."""
         config = export.config
         ours = {
             "target": config.target,
@@ -128,7 +134,7 @@ class Adapter(ABC):
 
 
 class Launchable(Adapter):
-    """An engine that a study can also run on."""
+    """A study can also run on this engine."""
 
     program: str
     speculation_keys: tuple[str, ...]
@@ -140,28 +146,28 @@ class Launchable(Adapter):
 
     @abstractmethod
     def drafting(self, options: Options) -> tuple[str, Any]:
-        """The draft and k that `options` speculate with."""
+        """Return the draft and the k that `options` speculate with."""
 
     @abstractmethod
     def server_info(self, ask: Ask, options: Options, log: str) -> ServerInfo: ...
 
     def key(self, name: str) -> str:
-        """The one spelling of an option's name."""
+        """Return the one spelling of an option's name."""
         return name.replace("_", "-")
 
     def read(self, path: Path) -> str:
-        """A user's file as text that `parse` takes."""
+        """Return a user's file as text that `parse` takes."""
         read_yaml(path)
         return read_text(path)
 
     def parse(self, text: str) -> Options:
-        """YAML keeps its comments and its order."""
+        """Return a file's options. YAML keeps its comments and its order."""
         yaml = YAML()
         yaml.preserve_quotes = True  # its engine reads a bare `off` or `no` as false
         return yaml.load(text)
 
     def arguments(self, file: Path) -> list[str]:
-        """What follows the program, to serve an exported file with its metrics on."""
+        """Return the program's arguments for serving an exported file with metrics on."""
         return ["serve", "--config", str(file)]
 
     def encode(self, ask: Ask, text: str, special: bool) -> list[int]:
@@ -171,8 +177,10 @@ class Launchable(Adapter):
         return ask("/tokenize", {"messages": messages})["tokens"]
 
     def sampling(self, params: SamplingParams, repeat: int) -> Options:
-        """A request's fields. None is left out that the engine might have its own default for. A
-        prompt that it has seen `repeat` times must not come from its prefix cache."""
+        """Return a request's fields, with every one that the engine might have a default for.
+
+        A prompt that it has seen `repeat` times must not come from its prefix cache.
+        """
         ours = {"logprobs", "logprobs_mode", "sampling_mask", "seed"}
         fields = params.model_dump(mode="json", exclude=ours)
         fields = {name: value for name, value in fields.items() if value not in ([], {})}

@@ -1,7 +1,7 @@
-"""A command line as options, and back: for an engine that has no config file.
+"""This module reads a command line as options and writes it back, for engines with no config file.
 
 An option is named without its two dashes, or with its one. One with no value is True, one with
-several values a tuple, and one that is repeated a list.
+several values is a tuple, and one that is repeated is a list.
 """
 
 import re
@@ -17,11 +17,11 @@ _NOISE = re.compile(r"""('[^']*'|"(?:\\.|[^"\\])*")|(?<!\S)#.*|\\[ \t]*\n|(?<=\s
 
 
 class Variable(str):
-    """Shell code of ours that stands for a value. All other text is quoted."""
+    """This is shell code of ours that stands for a value. All other text is quoted."""
 
 
 def parse_command(script: str, program: str) -> Options:
-    """The flags that `script` gives `program`."""
+    """Return the flags that `script` gives `program`."""
     bare = _NOISE.sub(lambda match: match[1] or " ", script)
     lexer = shlex.shlex(bare, posix=True, punctuation_chars=_BREAKS)
     lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t", True, ""
@@ -50,7 +50,7 @@ def parse_command(script: str, program: str) -> Options:
 
 
 def flag_words(options: Options) -> Iterator[list[str]]:
-    """Each flag with its values."""
+    """Yield each flag with its values."""
     for name, given in options.items():
         for value in given if isinstance(given, list) else [given]:
             prefix = "--no-" if value is False else "--"

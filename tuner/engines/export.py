@@ -1,4 +1,4 @@
-"""A study's answer in another engine's form."""
+"""This module puts a study's answer into the form that an engine takes."""
 
 import shlex
 from collections.abc import Callable
@@ -31,7 +31,7 @@ def adapter_for(engine: str) -> Adapter:
 
 
 def why_unverified(result: Result, adapter: Adapter) -> str | None:
-    """Why the study does not vouch for its winner on this engine, if it does not."""
+    """Return why the study does not vouch for its winner on this engine, or None if it does."""
     if result.engine != adapter.name:
         return f"it was measured on the {result.engine} engine, and timings will differ"
     if result.verdict in ("infeasible", "unconfirmed"):

@@ -1,4 +1,4 @@
-"""An engine's config file: written from nothing, or the user's with only the tuned keys changed."""
+"""An engine's config file is written anew, or is the user's with only the tuned keys changed."""
 
 import json
 import re
@@ -29,7 +29,7 @@ def fresh_file(adapter: Adapter, export: Export, comment: str) -> str:
 
 
 def put(adapter: Launchable, options: Options, changes: Options) -> None:
-    """Each key keeps the place and the spelling that it has in `options`. None removes one."""
+    """Apply `changes`, where None removes a key. Each key keeps its place and its spelling."""
     spelt = {adapter.key(name): name for name in options}
     for name, value in changes.items():
         key = spelt.get(adapter.key(name), adapter.key(name))
@@ -41,7 +41,7 @@ def put(adapter: Launchable, options: Options, changes: Options) -> None:
 
 @dataclass
 class BaseFile:
-    """What every launch of a study inherits. It may hold secrets, so it is in no result."""
+    """Every launch of a study inherits this file. It may hold secrets, so it is in no result."""
 
     engine: str
     text: str
@@ -59,7 +59,7 @@ class BaseFile:
 
     @property
     def drafting(self) -> tuple[str, Any]:
-        """The draft and k that it has of its own."""
+        """These are the draft and the k that the file has of its own."""
         draft, k = self.adapter.drafting(self.options())
         config = EngineConfig.parse({"target": "-", "draft": draft, "k": k}, "Its speculation")
         return config.draft, config.k
@@ -83,7 +83,7 @@ class BaseFile:
         return adapter.write(options, comment)
 
     def changes(self, config: EngineConfig, flags: Options) -> list[str]:
-        """What `tuned` changes, as the lines of a diff."""
+        """Return what `tuned` changes, as the lines of a diff."""
         before, after = self.options(), self.options(self.tuned(config, flags))
         return [
             self.hide(f"{sign} {key}: {json.dumps(side[key], default=str)}")

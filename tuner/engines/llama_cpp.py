@@ -1,5 +1,8 @@
-"""llama-server: a shell script, since it has no config file. It reads only GGUF files, so for
-models in another format the script takes their paths from its environment."""
+"""llama-server has no config file, so its export is a shell script.
+
+It reads only GGUF files. For models in another format, the script takes their paths from its
+environment.
+"""
 
 import re
 from itertools import chain

@@ -1,4 +1,4 @@
-"""From engines' metrics pages to what happened between two looks."""
+"""This module scrapes any engine's metrics page, and reads it into one set of names."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -46,7 +46,7 @@ class DraftCounts(NamedTuple):
 
 @dataclass
 class Reading:
-    """Counts over some span of time, and gauges at its end. Readings of replicas add up."""
+    """A reading has counts over a span of time, and gauges at its end. Those of replicas add up."""
 
     counts: Counter[Key] = field(default_factory=Counter)
     gauges: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
@@ -79,7 +79,7 @@ class Reading:
 
 
 def parse_page(page: str) -> dict[str, Reading]:
-    """Totals since each replica started, by its `instance` label, which Prometheus adds."""
+    """Return each replica's totals since it started, by the `instance` that Prometheus adds."""
     replicas: dict[str, Reading] = defaultdict(Reading)
     wanted = "\n".join(
         line for line in page.splitlines() if line.split("{")[0].split(" ")[0] in _KNOWN
@@ -106,7 +106,7 @@ def parse_page(page: str) -> dict[str, Reading]:
 
 
 class MetricsSource:
-    """One address: an engine, or a Prometheus server that scrapes many."""
+    """A source is the address of an engine, or of a Prometheus server that scrapes many."""
 
     def __init__(self, address: str, prometheus: bool, api_key: str | None) -> None:
         try:
@@ -148,8 +148,11 @@ class MetricsSource:
             raise UserError(f"Cannot read {self.name}: {str(error).rstrip('.')}.") from error
 
     def since_last(self) -> Reading:
-        """A replica seen for the first time only sets its starting point. One whose counts fell
-        has restarted, so all that it shows is new."""
+        """Return what has happened since the last scrape.
+
+        A replica seen for the first time only sets its starting point. One whose counts fell has
+        restarted, so all that it shows is new.
+        """
         change = Reading()
         for instance, reading in self.totals().items():
             now = reading.counts

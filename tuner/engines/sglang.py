@@ -1,4 +1,4 @@
-"""SGLang: a file for `--config`. Its lengths by batch size need a second file, and are not used."""
+"""SGLang takes a file for `--config`. Its k schedules need a second file, and are not used."""
 
 from pathlib import Path
 from typing import Any, ClassVar

@@ -1,4 +1,7 @@
-"""TensorRT-LLM: a file for `trtllm-serve MODEL --config`. Its n-gram proposer is being removed."""
+"""TensorRT-LLM takes a file for `trtllm-serve MODEL --config`.
+
+It is dropping its n-gram proposer.
+"""
 
 from typing import ClassVar
 

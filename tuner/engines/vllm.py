@@ -1,4 +1,4 @@
-"""vLLM, and Aphrodite, which takes the same keys: a file for `serve --config`."""
+"""vLLM and Aphrodite take the same keys, in a file for `serve --config`."""
 
 import json
 import re

@@ -1,1 +1,1 @@
-"""Measures the finalists on any engine, and says what the measurements show."""
+"""This package measures the finalists on any engine, and says what the measurements show."""

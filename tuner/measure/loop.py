@@ -1,4 +1,4 @@
-"""The confirm loop: measure, look, and go on until the verdict is settled or something runs out."""
+"""The confirm loop measures and analyses, until the verdict is settled or something runs out."""
 
 import math
 import time
@@ -44,7 +44,7 @@ class ConfirmLoop:
         more: bool = False,
         must_advance: bool = False,
     ) -> Stop:
-        """Measure, and return why that ended. `after_batch` may add candidates.
+        """Measure, and return why that ended. `after_batch` may add finalists.
 
         With `more`, even a settled verdict gets further rounds. With `must_advance`, a study that
         is not settled gets some even if the budget has no room for them.
@@ -68,7 +68,10 @@ class ConfirmLoop:
         return "settled"
 
     def final(self) -> Analysis:
-        """Take this run's last look. Unless the study was settled, a later run pays for it."""
+        """Return this run's last analysis.
+
+        If the study is not settled, later ones become stricter.
+        """
         measurements = self._measurements
         analysis = Analysis(self._traffic, final_alpha(self._look))
         count = len(measurements.rounds)
@@ -78,7 +81,7 @@ class ConfirmLoop:
         return analysis
 
     def affords(self, newcomers: int) -> bool:
-        """Say whether a verdict stays in reach if so many more candidates join."""
+        """Say whether a verdict stays in reach if so many more finalists join."""
         if not self._measurements.eligible:
             return newcomers <= 2 or self._schedule.has_launches(newcomers)
         seconds = self._round_seconds(self._active(self._interim()))
@@ -123,7 +126,7 @@ class ConfirmLoop:
         return sorted({*eligible[:1], *analysis.leaders, *analysis.open_rivals()})
 
     def _round_seconds(self, active: list[int]) -> dict[int, float]:
-        """Return a cautious guess of each candidate's time for a round."""
+        """Return a cautious guess of each finalist's time for a round."""
         seconds = {}
         for index in active:
             past = [each.runs[index] for each in rounds_of(self._measurements.rounds, index)]
@@ -174,7 +177,7 @@ class ConfirmLoop:
         return [list(numbers[at : at + size]) for at in range(0, min(count * size, left), size)]
 
     def _measure(self, batches: list[list[int]], active: list[int], watchdog: Watchdog) -> None:
-        """A batch is stored whole or not at all, so no round spans two workers or two runs."""
+        """Measure the batches. Each is stored whole, so no round spans two workers or two runs."""
         traffic, measurements = self._traffic, self._measurements
 
         def record_prompts() -> None:

@@ -1,4 +1,4 @@
-"""Each candidate as the result reports it."""
+"""This module turns each finalist's rounds into its entry in the result."""
 
 import numpy as np
 
@@ -15,7 +15,7 @@ _FULL_DRAFTS = 0.9  # of k, which steps must draft on average for positions to b
 
 
 def finalist_result(traffic: Traffic, rounds: list[Round], index: int) -> FinalistResult:
-    """Once it is measured, its prediction is replay's for the same rounds, uncorrected."""
+    """Return a finalist's figures. Its prediction is for the same rounds, uncorrected."""
     study, finalist = traffic.study, traffic.measurements.finalists[index]
     objective, own = study.objectives[0], rounds_of(rounds, index)
     entry = _unmeasured(finalist, objective)
@@ -55,7 +55,7 @@ def judged_finalists(traffic: Traffic, analysis: Analysis) -> list[FinalistResul
 
 
 def acceptance_by_position(config: EngineConfig, runs: list[Run]) -> list[float] | None:
-    """Return None where the engine's counters do not give it."""
+    """Return the share accepted at each position, or None if the counters lack it."""
     counters, unread = pooled_counters(runs), {name for run in runs for name in run.unread}
     partial = counters.draft_tokens < _FULL_DRAFTS * config.max_k * counters.drafts
     if "accepted_per_position" in unread or (partial and "drafted_per_position" in unread):

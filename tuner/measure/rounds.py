@@ -1,4 +1,4 @@
-"""The configs that a study measures, and the rounds of traffic that they have served."""
+"""The measurements hold a study's finalists, and the rounds of traffic that they have served."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,12 +16,12 @@ _FILE = "rounds.json"
 
 
 class FinalistError(UserError):
-    """The engine could not serve with one candidate's config."""
+    """The engine could not serve with one finalist's config."""
 
 
 @dataclass
 class Finalist:
-    """A finalist while it is being measured. Other code names it by its index."""
+    """A finalist is a config that is measured. Other code names it by its index."""
 
     knobs: dict[str, Any]  # These are its values in the search space.
     config: EngineConfig
@@ -32,7 +32,7 @@ class Finalist:
     failure: str | None = None  # why it could not run
     equality: Equality = field(default_factory=Equality)
     flags: dict[str, Any] = field(default_factory=dict)
-    current: bool = False  # It is the outside engine's config as the user has it.
+    current: bool = False  # It is the external engine's config as the user has it.
     may_win: bool = True
 
     @property
@@ -42,24 +42,24 @@ class Finalist:
 
 @dataclass
 class Round:
-    """The same requests, served by several candidates on one worker within one `tuner run`."""
+    """In a round, several finalists serve the same requests, on one worker and within one run."""
 
     number: int  # It decides which requests those are.
     worker: str
-    runs: dict[int, list[Run]]  # For each candidate that took part, a run for each load.
+    runs: dict[int, list[Run]]  # For each finalist that took part, a run for each load.
     # Where each config needs a launch, a block of rounds shares its launches and is named by its
-    # first number. Candidate 0 opens the block, and is launched again to close it.
+    # first number. Finalist 0 opens the block, and is launched again to close it.
     block: int | None = None
     closing: list[Run] = field(default_factory=list)
 
     def passes(self, index: int) -> list[list[Run]]:
-        """Return the candidate's runs from each of its launches."""
+        """Return the finalist's runs from each of its launches."""
         return [self.runs[0], self.closing] if index == 0 and self.closing else [self.runs[index]]
 
 
 @dataclass
 class Measurements:
-    """A study's `rounds.json`. Candidate 0 is a config without speculation."""
+    """This is a study's `rounds.json`. Finalist 0 is a config without speculation."""
 
     format_version: FormatVersion = 1
     setting: str = ""  # A fingerprint of the engine and its speed when these were measured.
@@ -81,7 +81,7 @@ class Measurements:
 
     @property
     def eligible(self) -> list[int]:
-        """Return the candidates that run, and that have changed no answer."""
+        """These finalists run, and have changed no answer."""
         return [
             index
             for index, finalist in enumerate(self.finalists)
@@ -90,7 +90,7 @@ class Measurements:
 
 
 def rounds_of(rounds: list[Round], *indices: int) -> list[Round]:
-    """Return the rounds in which all of these candidates took part."""
+    """Return the rounds in which all of these finalists took part."""
     return [each for each in rounds if all(index in each.runs for index in indices)]
 
 

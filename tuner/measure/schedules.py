@@ -1,4 +1,4 @@
-"""The order of measurements, which is the one part of confirming that differs between engines."""
+"""A schedule orders the measurements. It is the one part of confirming that differs by engine."""
 
 import math
 from collections.abc import Callable
@@ -22,10 +22,10 @@ _OVERRUN = 1.5  # A block is cut short once its first launch is this far behind 
 
 
 class Measurer(Protocol):
-    """An engine, as far as measuring on it goes."""
+    """A measurer runs finalists on one kind of engine."""
 
     def run(self, worker: Any, index: int, work: Callable[[Serve], T]) -> T:
-        """Call `work` while the engine has a candidate's config, or raise CandidateError."""
+        """Call `work` while the engine has a finalist's config, or raise FinalistError."""
 
     def finish(self, worker: Any, rounds: list[Round]) -> None:
         """Compare the answers of rounds that are about to be stored."""
@@ -40,15 +40,15 @@ class Launcher(Measurer, Protocol):
 
 
 class Remaining(NamedTuple):
-    """What one worker has left for further rounds."""
+    """One worker has this much left for further rounds."""
 
     rounds: int
     seconds: float
-    round_seconds: dict[int, float]  # for each candidate that is to be measured
+    round_seconds: dict[int, float]  # for each finalist that is to be measured
 
 
 class Interleaved:
-    """For an engine that changes its config at once. Each round is a batch of work by itself."""
+    """The finalists take turns in every round. This suits an engine that needs no restart."""
 
     restarts = False
 
@@ -92,8 +92,11 @@ class Interleaved:
 
 
 class Bracketed:
-    """For an engine that must be launched for each config. A batch of work is a block of rounds:
-    the baseline serves them all, then each other candidate does, and then the baseline again."""
+    """The finalists serve a block of rounds each. This suits an engine that must be restarted.
+
+    The baseline serves the whole block first, then each other finalist does, and then the baseline
+    does again.
+    """
 
     restarts = True
 
@@ -110,7 +113,7 @@ class Bracketed:
         return self._measurer.launches_left > finalists
 
     def plan(self, done: int, remaining: Remaining) -> list[int]:
-        """One block says little of how launches differ, so the first leaves time for a second."""
+        """Return the next block's size. The first leaves time for a second, as launches differ."""
         sizes = range(min(self._size, remaining.rounds), 0, -1)
         for blocks, least in ((1 if done else 2, _SMALLEST_BLOCK), (1, 1)):
             for size in sizes:

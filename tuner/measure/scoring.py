@@ -1,4 +1,4 @@
-"""From runs to the study's objectives and constraints. Predicted and measured runs score alike."""
+"""This module turns predicted or measured runs into a study's objectives and constraints."""
 
 import math
 from collections.abc import Sequence
@@ -27,17 +27,17 @@ def latencies(served: Sequence[Served]) -> dict[str, np.ndarray]:
 
 
 def percentile(values: np.ndarray, rank: float) -> float:
-    """An observed value, never one interpolated below it."""
+    """Return an observed value, and never one that is interpolated below it."""
     return float(np.percentile(values, rank, method="inverted_cdf")) if len(values) else 0.0
 
 
 def requests_to_estimate(limit: Limit) -> int:
-    """With fewer, not even one request is expected beyond the percentile."""
+    """Return how many requests it takes to expect one beyond the percentile."""
     return max(math.ceil(round(100 / (100 - limit.percentile), 6)), 10)
 
 
 def ratio_terms(run: Run, objective: Objective, limits: list[Limit]) -> tuple[float, float]:
-    """Every objective is one sum over another, so that runs pool and resample cheaply."""
+    """Return the two sums whose ratio is the objective. Sums pool and resample cheaply."""
     if objective == "throughput":
         return sum(request.tokens for request in run.served), run.seconds
     seen = latencies(run.served)
@@ -59,8 +59,11 @@ def most_in_flight(run: Run) -> int:
 
 
 def queue_growth(run: Run) -> float:
-    """Above 0 if the backlog kept growing: its lowest point in the last quarter of the arrivals
-    lies well above its mean in the second quarter. A burst that drains does not count."""
+    """Return a value above 0 if the backlog kept growing.
+
+    That is so if its lowest point in the last quarter of the arrivals lies well above its mean in
+    the second quarter. A burst that drains does not count.
+    """
     count = len(run.served)
     if count < _MIN_REQUESTS_FOR_GROWTH:
         return -1.0
@@ -71,7 +74,7 @@ def queue_growth(run: Run) -> float:
 
 @dataclass(frozen=True)
 class Score:
-    """One config under every load of a study."""
+    """A score describes one config under every load of a study."""
 
     values: dict[str, float]  # by objective: the geometric mean over the loads
     constraints: dict[str, float]  # the worst over the loads; met at 0 or below
@@ -82,7 +85,7 @@ class Score:
         return sum(max(value, 0) for value in self.constraints.values())
 
     def merit(self, objective: str) -> float:
-        """Higher is better, and a ratio of two is a speedup."""
+        """Return the objective so that higher is better, and a ratio of two is a speedup."""
         value = self.values[objective]
         return 1 / value if objective == "latency" and value else value
 
@@ -97,7 +100,7 @@ def cannot_run(study: Study) -> Score:
 
 
 def score(study: Study, runs: Sequence[Sequence[Run]]) -> Score:
-    """`runs` holds, for each of the study's loads, the runs to pool."""
+    """Score a config. `runs` holds the runs to pool for each of the study's loads."""
     limits, loads = study.limits, {}
     constraints: dict[str, float] = {"memory": 0}
 

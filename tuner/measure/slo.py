@@ -1,4 +1,4 @@
-"""Whether measured runs meet a study's limits. A percentile limit is a claim about a proportion."""
+"""This module decides whether measured runs meet a study's percentile limits."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""One candidate's speedup over another, on the study's traffic as a whole."""
+"""This module estimates one finalist's speedup over another, on the study's traffic as a whole."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -23,11 +23,11 @@ from tuner.workload.corpus import Prompt
 from tuner.workload.runs import Run
 from tuner.workload.windows import Window
 
-Paired = tuple[Window, Run, Run]  # A window, as two candidates served it.
+Paired = tuple[Window, Run, Run]  # A window, as two finalists served it.
 
 
 class Comparison:
-    """Compares candidates on the rounds that they share."""
+    """A comparison pairs finalists on the rounds that they share."""
 
     def __init__(self, traffic: Traffic, rounds: list[Round]) -> None:
         self._traffic, self._rounds, study = traffic, rounds, traffic.study
@@ -37,7 +37,7 @@ class Comparison:
         self.launch_error = cache(self._launch_error)
 
     def _speedup(self, ours: int, theirs: int) -> Estimate | None:
-        """Return None if the two share no round."""
+        """Return the estimate, or None if the two share no round."""
         if not (rounds := rounds_of(self._rounds, ours, theirs)):
             return None
         measured = Ratio.of(self._table(rounds, ours), self._table(rounds, theirs))
@@ -54,7 +54,7 @@ class Comparison:
     def _with_replay(
         self, rounds: list[Round], ours: int, theirs: int, measured: Ratio
     ) -> Estimate:
-        """Replay of every recorded prompt carries their variety, and the rounds correct it."""
+        """Estimate from replay of every recorded prompt, as corrected by the rounds."""
         traffic = self._traffic
         replayed = Ratio.of(
             *(
@@ -82,7 +82,7 @@ class Comparison:
     def _without_replay(
         self, rounds: list[Round], ours: int, theirs: int, measured: Ratio
     ) -> Estimate:
-        """The spread of the rounds carries the prompts' variety, but only until prompts repeat."""
+        """Estimate from the rounds alone. Their spread covers the prompts until those repeat."""
         windows = [self._traffic.windows(each.number) for each in rounds]
         errors, seen = [], []
         for place, load in enumerate(self._loads):
@@ -119,7 +119,7 @@ class Comparison:
         return stratified_error(influences, [prompts[source].category for source in sums])
 
     def _launch_error(self, ours: int, theirs: int | None = None) -> ErrorTerm:
-        """Return the error that all rounds of a launch share, for one candidate or for a ratio.
+        """Return the error that all rounds of a launch share, for one finalist or for a ratio.
 
         It shows in the gap between the baseline's two launches in each block, and in how a ratio
         differs from block to block.

@@ -1,4 +1,5 @@
-"""Intervals for a speedup, exact bounds for a proportion, and the plan for repeated looks.
+"""This module has intervals for a speedup, bounds for a proportion, and the plan for repeated
+looks.
 
 A speedup is handled as its logarithm. A table is an array [rounds, loads, 2], whose last axis holds
 two sums. Their ratio is the objective, turned so that higher is better.
@@ -42,7 +43,7 @@ def final_alpha(look: int) -> float:
 
 
 class ErrorTerm(NamedTuple):
-    """One source of error, with the degrees of freedom behind its estimate."""
+    """This is one source of error, with the degrees of freedom behind its estimate."""
 
     variance: float = 0
     dof: float = math.inf
@@ -61,7 +62,7 @@ _NO_ERROR = ErrorTerm()
 
 @dataclass(frozen=True)
 class Estimate:
-    """The logarithm of a speedup, and the reasons why it is uncertain."""
+    """This is the logarithm of a speedup, with the reasons why it is uncertain."""
 
     centre: float
     rounds: int
@@ -73,14 +74,20 @@ class Estimate:
     replayed: bool = False  # Whether replay carried it beyond the measured prompts.
 
     def prompt_half_width(self, alpha: float) -> float:
-        """A sample can miss a rare kind of prompt altogether, and its spread then shows nothing of
-        it. So while prompts remain unseen, one more is allowed for, whose time under speculation
-        differs from the others' by as much as their whole time."""
+        """Return the half width that comes from which prompts were drawn.
+
+        A sample can miss a rare kind of prompt altogether, and its spread then shows nothing of it.
+        So while prompts remain unseen, one more is allowed for, whose time under speculation
+        differs from the others' by as much as their whole time.
+        """
         unseen = ErrorTerm((1 - self.seen / self.available) / self.seen**2)
         return math.hypot(self.prompts.half_width(alpha), unseen.half_width(alpha))
 
     def half_width(self, alpha: float) -> float:
-        """Each error keeps its own degrees of freedom, which errs on the wide side (Banerjee)."""
+        """Return the interval's half width.
+
+        Each error keeps its own degrees of freedom, which errs on the wide side (Banerjee).
+        """
         if self.noise is None:
             return math.inf
         errors = (
@@ -116,7 +123,7 @@ def log_merit(sums: np.ndarray) -> np.ndarray:
 
 
 class Ratio(NamedTuple):
-    """The log of one table's objective over another's, and what each round adds to it."""
+    """This is the log of one table's objective over another's, with what each round adds to it."""
 
     centre: float
     deviations: np.ndarray  # The jackknife's pseudo-values, less their mean.

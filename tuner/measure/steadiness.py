@@ -1,4 +1,4 @@
-"""Keeps the machine's troubles out of a comparison.
+"""This module keeps the machine's changes of speed out of a comparison.
 
 A run's slowness is its measured time over replay's time for the same requests. Prompts hardly move
 it, so it shows how fast the machine was.
@@ -19,7 +19,7 @@ _SUSPECT_AT_FIRST = 2  # The same, where replay is all that there is to go by.
 _RECOVERED = 1.25  # If it is then this much quicker, the first try was disturbed.
 _OTHER_SPEED = 1.4
 
-Runs = dict[int, list[Run]]  # For each candidate, a run for each load.
+Runs = dict[int, list[Run]]  # For each finalist, a run for each load.
 
 
 def busy_seconds(runs: list[Run]) -> float:
@@ -38,8 +38,10 @@ def slowness(traffic: Traffic, index: int, number: int, runs: list[Run]) -> floa
 
 
 class Watchdog:
-    """Measures a round again if it looks disturbed. A round that is slow twice is slow because of
-    its requests, so the second try always stands."""
+    """The watchdog measures a round again if it looks disturbed.
+
+    A round that is slow twice is slow because of its requests, so the second try always stands.
+    """
 
     def __init__(self, traffic: Traffic) -> None:
         self._traffic, self._history = traffic, defaultdict[int, list[float]](list)
@@ -77,7 +79,7 @@ def _recovered(first: list[Run], second: list[Run]) -> bool:
 def steady_rounds(traffic: Traffic) -> list[Round]:
     """Return the rounds that ran at the machine's usual speed. Only those may be pooled.
 
-    A round is left out if all of its candidates were slower than usual, or all faster, which
+    A round is left out if all of its finalists were slower than usual, or all faster, which
     favours none. A block is left out if the speed changed between its first and last launch.
     """
     rounds = traffic.measurements.rounds

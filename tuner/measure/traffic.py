@@ -1,4 +1,4 @@
-"""The requests of each round, and what replay expects of them."""
+"""This module gives each round its requests, and says what replay expects of them."""
 
 import math
 from dataclasses import replace
@@ -64,7 +64,7 @@ class Traffic:
         return self._replay(index, number, lengths)
 
     def covers(self, index: int, number: int) -> bool:
-        """Say whether replay knows how this candidate fares on every prompt up to this round."""
+        """Say whether replay knows how this finalist fares on every prompt up to this round."""
         draft, further = self.measurements.finalists[index].config.draft, self._further
         guessed = draft in self._drafts or not further
         return self._can_cover(index) and guessed and self.needed(number) <= further
@@ -78,7 +78,7 @@ class Traffic:
         return min((number + 1) * max(self.measurements.sizes), len(self._unseen))
 
     def recordable(self, indices: list[int]) -> int:
-        """Return how many unseen prompts could be recorded to judge these candidates by."""
+        """Return how many unseen prompts could be recorded to judge these finalists by."""
         finalists = self.measurements.finalists
         useful = any(finalists[index].speculates and self._can_cover(index) for index in indices)
         if not useful or self.needed(2 * FIRST_LOOK) > _MOST_RECORDED:
@@ -90,7 +90,7 @@ class Traffic:
         self.record(self.measurements.recorded)
 
     def record(self, count: int) -> None:
-        """Extend the record to `count` unseen prompts, for the draft of every candidate."""
+        """Extend the record to `count` unseen prompts, for the draft of every finalist."""
         finalists = self.measurements.finalists
         drafts = sorted({finalist.config.draft for finalist in finalists})
         drafts = list(filter(self._recorder.records_each_prompt, drafts))
@@ -113,8 +113,11 @@ class Traffic:
         return len(self.recorded) - len(self._corpus.recorded)
 
     def _can_cover(self, index: int) -> bool:
-        """A trace pads its prompts, which replay cannot model. Goodput counts the requests under a
-        limit, which a small error in replay's times would throw far off."""
+        """Say whether replay can stand for this finalist on every prompt.
+
+        It cannot on a trace, whose prompts are padded. Nor can it under goodput, which a small
+        error in its times would throw far off.
+        """
         study, draft = self.study, self.measurements.finalists[index].config.draft
         modelled = not study.workload.trace and study.objectives[0] != "goodput"
         return modelled and self._recorder.records_each_prompt(draft)
@@ -133,7 +136,7 @@ class Traffic:
     def _run_round(
         self, index: int, number: int, lengths: tuple[tuple[int, ...], ...] | None
     ) -> list[Run]:
-        """Without `lengths`, every prompt of the round is in the record."""
+        """Replay a round. Without `lengths`, every prompt of the round is in the record."""
         config, runs = self.measurements.finalists[index].config, []
         for place, window in enumerate(self.windows(number)):
             jobs = [

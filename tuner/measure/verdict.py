@@ -1,4 +1,4 @@
-"""What the measurements show: the verdict, the winner, and who is still worth measuring."""
+"""The analysis gives the verdict, the winner, and the finalists that are still worth measuring."""
 
 import math
 from functools import cache, reduce
@@ -12,7 +12,7 @@ from tuner.measure.steadiness import steady_rounds
 from tuner.measure.traffic import Traffic
 from tuner.storage.result import CLOSE, Interval, SloStatus, Verdict
 
-_EQUALS = 0.03  # Of two candidates this close, as a logarithm, the simpler is taken.
+_EQUALS = 0.03  # Of two finalists this close, as a logarithm, the simpler is taken.
 _FAR_MORE = 100  # A leader whose SLO so many times the rounds would not prove keeps its rivals.
 _UNLIKELY = 0.3  # Dropping a rival costs a few percent at worst, so it needs little evidence.
 
@@ -28,7 +28,7 @@ def by_objective(speedup: Estimate, alpha: float) -> Verdict:
 
 
 class Analysis:
-    """One look at the measurements, which is wrong with a chance of about `alpha` at most."""
+    """This is one look at the measurements. It is wrong with a chance of about `alpha` at most."""
 
     def __init__(self, traffic: Traffic, alpha: float) -> None:
         measurements, self.study = traffic.measurements, traffic.study
@@ -72,7 +72,7 @@ class Analysis:
         return slo.worst(set(self.outcomes(index, scale).values()))
 
     def open_rivals(self) -> list[int]:
-        """Return the candidates, beside the leaders, that could still change the answer."""
+        """Return the finalists, beside the leaders, that could still change the answer."""
         current = [
             index
             for index in self._eligible
@@ -110,7 +110,7 @@ class Analysis:
         return found
 
     def _side(self, speculates: bool) -> list[int]:
-        """Return the candidates of one kind that can be judged, simplest first."""
+        """Return the finalists of one kind that can be judged, simplest first."""
         side = [
             index
             for index in self._eligible
@@ -130,7 +130,10 @@ class Analysis:
         return min(indices, key=lambda index: self.measured(index).violation)
 
     def _better(self, simpler: int, other: int) -> int:
-        """Of two that never met, the earlier had been beaten before the later one joined."""
+        """Return the better of two.
+
+        If they never met, the earlier was beaten before the later joined.
+        """
         if not (speedup := self.comparison.speedup(other, simpler)):
             return max(simpler, other)
         return other if speedup.centre > min(_EQUALS, speedup.half_width(FINAL_ALPHA)) else simpler
@@ -145,7 +148,8 @@ class Analysis:
         return not equal and speedup.centre + speedup.half_width(_UNLIKELY) > _EQUALS
 
     def _may_gain(self, alpha: float, scale: float = 1) -> list[int]:
-        """Speculation is not ruled out while any of its candidates may be clearly faster."""
+        """Return the other speculative finalists that may yet prove clearly faster than the
+        baseline."""
         if self.baseline is None or not self.speedup or self.speedup.centre > math.log(1 + CLOSE):
             return []
         rivals = (
@@ -177,7 +181,7 @@ class Analysis:
         return "unconfirmed" if any(doubts) else verdict, best
 
     def _choose(self) -> tuple[Verdict, int]:
-        """The objective decides, unless one side is proven to miss the SLO."""
+        """Choose by the objective, unless one side is proven to miss the SLO."""
         viable = [index for index in self.leaders if self.slo(index) != "missed"]
         if not viable:
             return "infeasible", self._closest(self.leaders)

@@ -1,4 +1,4 @@
-"""Where a study's work runs. Each worker has a testbed: an engine on devices of its own."""
+"""A study's work runs on workers. Each of them has an engine on devices of its own."""
 
 from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
@@ -11,7 +11,7 @@ LOCAL = "local"
 
 
 class WorkerPool(Generic[Worker]):
-    """One testbed, in this process. `tuner.cluster` has the same with many."""
+    """This pool has one worker, in this process. `tuner.backends.ray` has a pool of many."""
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
@@ -21,9 +21,10 @@ class WorkerPool(Generic[Worker]):
         return 1
 
     def map(self, work: Callable[[Worker, Item], None], items: Iterable[Item]) -> None:
-        """A worker takes the next item when it is free. If it is lost, another starts that item
-        again, so `work` stores nothing until it has finished with its testbed. Calls overlap only
-        while they wait for their testbeds.
+        """Call `work` on each item, with whichever worker is free.
+
+        If a worker is lost, another starts its item again, so `work` must store nothing until it
+        has finished with its worker. Calls overlap only while they wait for their workers.
         """
         for item in items:
             work(self._worker, item)

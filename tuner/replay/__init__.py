@@ -1,1 +1,4 @@
-"""Predicts a config's run from a record and a cost model, with no model loaded and no torch."""
+"""Replay predicts a config's run from a record and a cost model.
+
+It loads no model, and no torch.
+"""

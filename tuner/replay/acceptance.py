@@ -1,4 +1,4 @@
-"""Acceptance as one number: the chance that a draft token stands, were it the same for each."""
+"""These functions describe a draft's acceptance, as one probability or step by step."""
 
 from contextlib import suppress
 
@@ -16,7 +16,7 @@ def tokens_per_step(probability: float, k: float) -> float:
 
 
 def acceptance_probability(length: float, k: float) -> float:
-    """The inverse of `tokens_per_step`."""
+    """Return the probability for which `tokens_per_step` gives this `length`."""
     high = 1 - 1e-6
     wanted = min(max(length, 1), tokens_per_step(high, k))
     return scipy.optimize.brentq(
@@ -25,8 +25,11 @@ def acceptance_probability(length: float, k: float) -> float:
 
 
 def replay_answer(simulator: Simulator, config: EngineConfig, index: int) -> list[tuple[int, int]]:
-    """Recorded answer `index`, replayed alone. For each step after its first token: how many
-    tokens were drafted, and how many accepted."""
+    """Replay recorded answer `index` alone.
+
+    For each step after its first token, return how many tokens were drafted and how many were
+    accepted.
+    """
     prompt = simulator.record.prompts[index]
     steps: list[tuple[int, int]] = []
 

@@ -1,4 +1,4 @@
-"""How long a step takes on this hardware.
+"""The cost model says how long a step takes on this hardware.
 
 Each pass over a model costs a rising, piecewise-linear function of its rows. Attention adds a cost
 for each key read and each query-key pair. All of it is one non-negative least-squares fit.
@@ -23,7 +23,7 @@ DRAFT, SCORE, VERIFY, HOST = range(4)
 
 
 class StepLoad(NamedTuple):
-    """All that a step's cost depends on."""
+    """A step's cost depends on nothing but this."""
 
     entries: int
     rows: int
@@ -60,14 +60,14 @@ def describe(step: list[ScheduledRequest]) -> StepLoad:
 
 
 def steady_load(batch: int, k: int, context: int) -> StepLoad:
-    """A step in which every request decodes, and drafts `k` tokens with a model."""
+    """Return a step in which every request decodes, and drafts `k` tokens with a model."""
     keys, ks = batch * context, (k,) * batch
     drafting = (DRAFT_REREAD * batch, ks, ks) if k else (0, ks, ())
     return StepLoad(batch, batch * (k + 1), *drafting, keys, keys * (k + 1), keys * k, 0)
 
 
 class Timing(NamedTuple):
-    """One timed step."""
+    """This is one timed step."""
 
     load: StepLoad
     draft: str
@@ -80,7 +80,7 @@ class Timing(NamedTuple):
 def _passes(
     load: Sequence, draft: str, verify_chunk: int, padded: bool
 ) -> Iterator[tuple[int, str, int]]:
-    """The phase, curve and rows of each pass in a step."""
+    """Yield the phase, the curve and the rows of each pass in a step."""
     entries, rows, draft_rows, ks, depths = load[:5]
     padded_to = bucket(entries) if padded else 0
     yield HOST, "step", 1
@@ -100,7 +100,7 @@ def _passes(
 
 
 def _rates(draft: str) -> list[tuple[int, str, str]]:
-    """The phase, name and StepLoad field of each cost that is linear."""
+    """Return the phase, the name and the StepLoad field of each cost that is linear."""
     rates = [(HOST, "entries", "entries"), (SCORE, "keys", "keys"), (SCORE, "pairs", "pairs")]
     return [
         *rates,
@@ -110,7 +110,7 @@ def _rates(draft: str) -> list[tuple[int, str, str]]:
 
 
 def _basis(rows: int, knots: Sequence[int]) -> list[float]:
-    """A constant, then the rows that fall in each segment. The last segment has no end."""
+    """Return a constant, and then the rows that fall in each segment. The last has no end."""
     edges = pairwise([*knots[:-1], float("inf")]) if len(knots) > 1 else ()
     return [1, *(min(max(rows - low, 0), high - low) for low, high in edges)]
 
@@ -123,8 +123,11 @@ class CostModel:
 
     @classmethod
     def fit(cls, timings: Sequence[Timing], padded: bool, opaque: bool = False) -> "CostModel":
-        """Minimises relative error, each timing against its own total. `opaque` timings show only
-        whole steps, which can place the bends of the target's curve and no other's."""
+        """Fit a model that minimises the relative error of each timing.
+
+        `opaque` timings show only whole steps, so they can place the bends of the target's curve
+        and of no other.
+        """
         passes = [list(_passes(t.load, t.draft, t.verify_chunk, padded)) for t in timings]
         seen: dict[str, set[int]] = defaultdict(set)
         for _, curve, rows in (item for items in passes for item in items):
@@ -164,7 +167,7 @@ class CostModel:
         return sum(term * weight for term, weight in zip(_basis(rows, knots), weights, strict=True))
 
     def pass_costs(self, draft: str) -> PassCosts:
-        """As the engine would time them for `k: auto`."""
+        """Return the costs that the engine would have timed for `k: auto`."""
 
         def both(body: str, head: str) -> Callable[[int], float]:
             return cache(lambda rows: self.pass_seconds(body, rows) + self.pass_seconds(head, rows))
@@ -172,7 +175,7 @@ class CostModel:
         return PassCosts(both("target", "head"), both(f"model {draft}", f"head {draft}"))
 
     def timer(self, draft: str, verify_chunk: int) -> Callable[[StepLoad], tuple[float, ...]]:
-        """A function from a step to its seconds in draft, score, verify and on the host."""
+        """Return a function that gives a step's seconds in draft, score, verify and the host."""
         entry, key, pair, draft_key, draft_pair = (
             self.rates.get(n, 0) for _, n, _ in _rates(draft)
         )
@@ -194,7 +197,7 @@ class CostModel:
 
 
 def _knots(seen: set[int]) -> list[int]:
-    """Only where there are timings to place them: no segment is left without one."""
+    """Return the rows at which a curve may bend. Every segment must hold a timing."""
     knots = [1]
     for knot in KNOTS[1:]:
         if knot <= max(seen) and any(knots[-1] < rows <= knot for rows in seen):
@@ -203,7 +206,7 @@ def _knots(seen: set[int]) -> list[int]:
 
 
 def _solve(equations: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """Reweighted, so that a step which the machine interrupted counts for little."""
+    """Solve with reweighting, so that a step which the machine interrupted counts for little."""
     scale = np.maximum(np.linalg.norm(equations, axis=0), 1e-30)
     equations, trust = equations / scale, np.ones(len(targets))
     for _ in range(3):

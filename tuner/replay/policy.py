@@ -1,5 +1,8 @@
-"""How an outside engine's scheduling differs from ours. Its draft has no pool and never catches
-up: it reads every row that the target does, in the same step."""
+"""An external engine schedules differently from ours, and replay follows it.
+
+Its draft has no pool of its own and never catches up. It reads every row that the target does, in
+the same step.
+"""
 
 from dataclasses import dataclass, field
 
@@ -27,7 +30,7 @@ class ExternalPolicy:
     corrections: dict[str, float] = field(default_factory=dict)
 
     def correction(self, config: EngineConfig, batch: int) -> float:
-        """A draft's own correction holds only while it is switched on."""
+        """Return the factor on a step's time. A draft's own holds only while it drafts."""
         plain = self.corrections.get(NO_DRAFT, 1)
         return self.corrections.get(config.draft, plain) if config.k_at(batch) else plain
 
@@ -52,7 +55,7 @@ class LockStepDraft(DraftModel):
 
 
 def in_lock_step(load: StepLoad, config: EngineConfig, drafts_ahead: bool) -> StepLoad:
-    """`load` with the work that an outside engine's draft does in that step."""
+    """Return `load` with the work that an external engine's draft does in that step."""
     if not config.proposer.needs_kv:
         return load
     k = config.k_at(load.entries)

@@ -1,5 +1,7 @@
-"""The target's answers and how each draft would guess them. Speculation does not change the text,
-so this decides acceptance for every k."""
+"""The record holds the target's answers, and how each draft would guess them.
+
+Speculation does not change the text, so this decides acceptance for every k.
+"""
 
 from dataclasses import dataclass, field
 
@@ -23,7 +25,7 @@ class Answer:
 
 @dataclass
 class Guesses:
-    """One draft model along one answer, given the true text before each token."""
+    """These are one draft model's guesses along one answer, given the true text before each."""
 
     coupled: list[bool]  # it picks the target's token under the shared noise
     draft_probs: list[float]  # of the target's token, after the filters; empty if greedy
@@ -46,7 +48,7 @@ class Record:
         return Record(list(self.prompts), list(self.answers), guesses)
 
     def chain_runs(self, index: int, draft: str, method: str) -> list[int]:
-        """How many tokens of an endless chain are accepted."""
+        """Return how many tokens of an endless chain are accepted."""
         answer, guesses = self.answers[index], self.guesses[draft][index]
         if method in ("ratio", "block") and self.prompts[index].params.temperature:
             # These use noise of their own, so they replay in distribution only.
@@ -63,8 +65,11 @@ class Record:
         return [_leading(hits[start : start + MAX_K]) for start in range(len(hits))]
 
     def tree_runs(self, index: int, draft: str, k: int, depth: int) -> list[int]:
-        """How many tokens of a tree of `k` nodes are accepted. Past a miss the real draft reads a
-        wrong token, which no record holds; its confidence there is taken from the true text."""
+        """Return how many tokens of a tree of `k` nodes are accepted.
+
+        Past a miss the real draft reads a wrong token, which no record holds. Its confidence there
+        is taken from the true text.
+        """
         guesses = self.guesses[draft][index]
         starts = np.arange(len(guesses.option))
         ahead = (starts[:, None] + np.arange(depth)) % len(starts)
@@ -75,7 +80,7 @@ class Record:
         return (chain + np.pad(present, ((0, 0), (0, 1)))[starts, chain]).tolist()
 
     def lookups(self, index: int) -> tuple[list[int], list[int]]:
-        """The length of the longest match, and how many of the tokens after it are accepted."""
+        """Return the longest match's length, and how many of the tokens after it are accepted."""
         answer, text = self.answers[index].tokens, list(self.prompts[index].tokens)
         suffixes, matches, runs = SuffixIndex(), [], []
         for start, token in enumerate(answer):

@@ -1,4 +1,4 @@
-"""The engine's own scheduler on a virtual clock, with the record standing in for the models."""
+"""The simulator runs the engine's own scheduler on a virtual clock, with a record for models."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -25,7 +25,7 @@ _STOP_IDS = frozenset([_STOP])
 
 @dataclass(slots=True)
 class _ReplayState:
-    """One request's answer, and what each proposer would achieve at each of its tokens."""
+    """This holds a request's answer, and what each proposer would achieve at each token."""
 
     source: int
     tokens: list[int]
@@ -37,7 +37,7 @@ class _ReplayState:
 
 
 class _Device:
-    """Both the clock and the executor."""
+    """The scheduler takes this as both its clock and its executor."""
 
     def __init__(self, simulator: "Simulator", config: EngineConfig) -> None:
         chunk, padded = config.verify_chunk, simulator.costs.padded
@@ -100,13 +100,13 @@ class Machine(NamedTuple):
 
 @dataclass
 class Simulator:
-    """Everything that replay needs. It is plain data, so a study folder can hold it."""
+    """It holds all that replay needs, as plain data that a study folder can keep."""
 
     record: Record
     costs: CostModel
     footprints: dict[str, Footprint]
     overlap: bool
-    policy: ExternalPolicy | None = None  # an outside engine's
+    policy: ExternalPolicy | None = None  # an external engine's
     # By `tensor_parallel`, where that differs from the base config's.
     sharded: dict[int, Machine] = field(default_factory=dict)
 
@@ -120,7 +120,7 @@ class Simulator:
         self._sharded = {n: Simulator(self.record, *each) for n, each in self.sharded.items()}
 
     def of(self, config: EngineConfig) -> "Simulator":
-        """With the costs and sizes that hold on its number of ranks."""
+        """Return the simulator whose costs and sizes hold on `config`'s number of ranks."""
         return self._sharded.get(config.tensor_parallel, self)
 
     def capacity(self, config: EngineConfig) -> Capacity:
@@ -147,7 +147,7 @@ class Simulator:
         window: Window,
         observe: Callable[[list[ScheduledRequest], StepOutput], None] | None = None,
     ) -> Run:
-        """Raises BudgetError if `config` does not fit its memory."""
+        """Replay `window`. Raise BudgetError if `config` does not fit its memory."""
         if (other := self.of(config)) is not self:
             return other.run(config, window, observe)
         device, capacity = _Device(self, config), self.capacity(config)
@@ -176,7 +176,7 @@ class Simulator:
     def _replay_lists(
         self, source: int, draft: str, method: str, length: int, natural: bool
     ) -> tuple[list[int], list[int], list[int], list[int]]:
-        """For a request of up to `length` tokens. Past the record, it repeats."""
+        """Return the lists for a request of up to `length` tokens. Past the record, they repeat."""
         answer = self.record.answers[source]
         chain_runs = (
             self._chain_runs(source, draft, method) if proposer_for(draft).records_guesses else [0]

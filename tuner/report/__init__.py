@@ -1,1 +1,1 @@
-"""A result in words and charts, for the terminal, the dashboard and the HTML report."""
+"""This package puts a result into words and charts, for the terminal and the browser."""

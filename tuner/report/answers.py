@@ -1,4 +1,4 @@
-"""One recorded answer, with each token coloured by how speculation would produce it."""
+"""This shows one recorded answer, with each token coloured by how speculation would produce it."""
 
 from html import escape
 

@@ -1,4 +1,4 @@
-"""Charts of a study's trials and measurements."""
+"""These charts show a study's trials and measurements."""
 
 from collections.abc import Sequence
 
@@ -19,13 +19,13 @@ _HOVER = "trial %{customdata[0]}: k %{customdata[1]}, prefill %{customdata[2]}, 
 
 
 def best_so_far(trials: pd.DataFrame, objective: str) -> pd.Series:
-    """By trial, among the feasible ones."""
+    """Return the best feasible value up to each trial."""
     values = trials[objective].where(trials["feasible"])
     return (values.cummin() if objective == "latency" else values.cummax()).ffill()
 
 
 def _predicted_points(trials: pd.DataFrame, x: str, y: str) -> list[go.Scatter]:
-    """A browser slows down on more points than an eye can use, so a long search is thinned."""
+    """Return a trace for each draft. A long search is sampled, to keep the browser quick."""
     colours = draft_colours(trials["draft"])
     shown = trials[trials["fits"]]
     shown = shown.iloc[::-1].iloc[:: len(shown) // _MOST_POINTS + 1].iloc[::-1]

@@ -1,4 +1,4 @@
-"""Two studies side by side."""
+"""This table puts two studies side by side."""
 
 import pandas as pd
 
@@ -7,7 +7,7 @@ from tuner.report.view import StudyView
 from tuner.report.words import config_label, speedup_text
 
 
-def _facts(view: StudyView) -> dict[str, str]:
+def _column(view: StudyView) -> dict[str, str]:
     result = view.result
     if result is None:
         return {"verdict": "no finished study in this folder"}
@@ -28,4 +28,4 @@ def _facts(view: StudyView) -> dict[str, str]:
 
 
 def compare_studies(this: StudyView, other: StudyView) -> pd.DataFrame:
-    return pd.DataFrame({"this study": _facts(this), "the other": _facts(other)}).fillna("")
+    return pd.DataFrame({"this study": _column(this), "the other": _column(other)}).fillna("")

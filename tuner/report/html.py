@@ -1,4 +1,4 @@
-"""A study's findings as one file that opens with no network."""
+"""The HTML report is one file that opens with no network."""
 
 from html import escape
 from pathlib import Path

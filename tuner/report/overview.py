@@ -1,4 +1,4 @@
-"""A study at a glance, while it runs and once it has ended."""
+"""The overview sums a study up, while it runs and once it has ended."""
 
 import time
 from typing import get_args
@@ -32,7 +32,7 @@ def phase_line(status: Status) -> str:
 
 
 def live_lines(status: Status) -> list[str]:
-    """The measurement under way, then what each finalist has shown so far."""
+    """Describe the measurement under way, and then what each finalist has shown so far."""
     lines = [
         f"So far, {finalist_label(finalist)}: measured {finalist.measured:.4g}, predicted "
         f"{finalist.predicted:.4g} {UNITS[status.objective]}"
@@ -46,7 +46,7 @@ def live_lines(status: Status) -> list[str]:
 
 
 def key_figures(view: StudyView) -> dict[str, str]:
-    """The best and the baseline are predicted until there is a measured result."""
+    """Return the headline figures. They are predicted until there is a measured result."""
     trials, objective, result = view.trials, view.objective, view.result
     if result and result.winner and result.winner.measured and result.baseline:
         kind, values = "measured", [result.winner.measured, result.baseline.measured]

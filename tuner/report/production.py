@@ -1,4 +1,4 @@
-"""Charts of `tuner watch`'s history."""
+"""These charts show the history of `tuner watch`."""
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -12,7 +12,7 @@ from tuner.watch.signals import Signals
 def production_charts(
     scrapes: Sequence[Signals], tuned: dict[str, float | None]
 ) -> dict[str, go.Figure]:
-    """`tuned` holds the figures that the study measured for its winner."""
+    """Return the charts. `tuned` holds the figures that the study measured for its winner."""
     times = [datetime.fromtimestamp(scrape.time, UTC) for scrape in scrapes]
 
     def chart(

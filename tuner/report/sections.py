@@ -1,4 +1,4 @@
-"""Each page's conclusion and charts. The dashboard and the HTML report lay out the same ones."""
+"""A section is one page's conclusion and charts. The dashboard and the HTML report share them."""
 
 from typing import NamedTuple
 

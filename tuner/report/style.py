@@ -1,4 +1,4 @@
-"""How charts look. Predictions are hollow, hatched or dashed; measurements are solid."""
+"""In every chart, predictions are hollow, hatched or dashed, and measurements are solid."""
 
 from collections.abc import Iterable
 from html import escape
@@ -16,7 +16,7 @@ GREY = "#8A8F98"
 
 
 def text(value: object) -> str:
-    """Plotly reads labels as a subset of HTML, and hover text as a template."""
+    """Escape a value, since Plotly reads labels as HTML and hover text as a template."""
     return escape(str(value), quote=False).replace("%{", "%&#123;")
 
 

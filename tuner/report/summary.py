@@ -1,4 +1,4 @@
-"""A result in plain words."""
+"""The summary gives a result in plain words."""
 
 import math
 
@@ -21,7 +21,7 @@ _OUTCOMES = {"met": "met", "missed": "missed", "unknown": "not known"}
 
 
 def headline(result: Result) -> str:
-    """The conclusion in one sentence."""
+    """Return the conclusion in one sentence."""
     best, speedup = config_label(result.best), speedup_text(result.speedup)
     winner, baseline = result.winner, result.baseline
     drafted = [f for f in result.finalists if f.speculates]

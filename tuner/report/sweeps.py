@@ -1,4 +1,4 @@
-"""Charts that replay a config with one thing changed."""
+"""These charts replay a config with one thing changed."""
 
 from contextlib import suppress
 
@@ -15,7 +15,7 @@ _KS = (1, 2, 3, 4, 6, 8)
 
 
 def speedups(predictor: Predictor, config: EngineConfig) -> dict[int, dict[int, float]]:
-    """Predicted throughput over that without speculation, by batch size and then k."""
+    """Return the predicted throughput over that without speculation, by batch size and then k."""
     table = {}
     for batch in (size for size in _BATCHES if size <= config.max_batch):
         loaded = predictor.with_load(

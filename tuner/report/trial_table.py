@@ -1,4 +1,4 @@
-"""A study's trials as a table."""
+"""This module gives a study's trials as a table."""
 
 import pandas as pd
 
@@ -7,7 +7,7 @@ from tuner.storage.folder import StudyFolder
 
 
 def trial_table(folder: StudyFolder, study: str, after: int = -1) -> pd.DataFrame:
-    """A row for each trial. Each load's figures are under `figure @ load`. All are predicted."""
+    """Return a row for each trial. Each load's predicted figures are under `figure @ load`."""
     return pd.DataFrame(
         {
             "trial": trial.number,
@@ -26,6 +26,9 @@ def trial_table(folder: StudyFolder, study: str, after: int = -1) -> pd.DataFram
 
 
 def trials_csv(trials: pd.DataFrame) -> str:
-    """A spreadsheet runs a cell that starts like a formula, so such text gets an apostrophe."""
+    """Return the table as CSV.
+
+    Text that a spreadsheet would run as a formula gets an apostrophe.
+    """
     safe = trials.replace(r"^(?=\s*[=+\-@])", "'", regex=True)
     return safe.assign(kind="predicted").to_csv(index=False)

@@ -1,4 +1,4 @@
-"""What a study folder holds at this moment, finished or not."""
+"""A view adds to a snapshot what the charts and pages derive from it."""
 
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -36,7 +36,7 @@ class StudyView(Snapshot):
 
     @property
     def latency_metrics(self) -> list[str]:
-        """Those of the SLO first."""
+        """These are the latencies to chart. Those of the SLO come first."""
         limited = self.predictor.study.slo if self.predictor else {}
         return list(dict.fromkeys([*limited, "e2e_p95", "ttft_p95", "tpot_p95"]))
 
@@ -49,7 +49,7 @@ class StudyView(Snapshot):
 
     @property
     def lead(self) -> EngineConfig | None:
-        """The speculative config to explain: the winner, or else the best that lost."""
+        """This is the speculative config to explain: the winner, or else the best that lost."""
         drafted = [finalist for finalist in self.finalists if finalist.speculates]
         winner = self.result.winner if self.result else None
         if winner and winner in drafted:

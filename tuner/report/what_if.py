@@ -1,4 +1,4 @@
-"""Replay's answer to a question typed by hand."""
+"""Replay answers the questions that are typed into the dashboard."""
 
 from typing import Any, NamedTuple
 
@@ -30,7 +30,7 @@ class WhatIf(NamedTuple):
 
 
 def read_typed(text: str, what: str) -> Any:
-    """A value as it would stand in a study file. A mapping needs no braces."""
+    """Read a value as it would stand in a study file. A mapping needs no braces."""
     text = text.strip()
     if ":" in text and not text.startswith("{"):
         text = f"{{{text}}}"
@@ -41,7 +41,7 @@ def read_typed(text: str, what: str) -> Any:
 
 
 def what_if(predictor: Predictor, knobs: dict[str, Any], load: dict[str, Any], slo: Any) -> WhatIf:
-    """Beside the same config without speculation."""
+    """Predict a config under a load, beside the same config without speculation."""
     config = EngineConfig.parse({**dict(predictor.base), **knobs}, "Config")
     engine = predictor.study.engine
     if (adapter := ENGINES.get(engine.name)) and (lacking := adapter.lacks(config)):

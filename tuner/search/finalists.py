@@ -1,4 +1,4 @@
-"""From searched configs to the candidates that the confirm loop measures."""
+"""This module turns searched configs into the finalists that the confirm loop measures."""
 
 from runtime.errors import UserError
 from runtime.proposers.registry import proposer_for
@@ -12,7 +12,7 @@ _RANKING_CHANGED = 1.03
 
 
 def make_finalist(search: Search, knobs: Knobs, seconds: float) -> Finalist:
-    """Its k schedule is added before it is measured, so that an export is just what was run."""
+    """Return a finalist with its k schedule, so that an export is just what was measured."""
     predictor, searched = search.predictor, search.space.config(knobs)
     weights = predictor.simulator.capacity(searched).draft_weight_bytes
     config = with_safe_schedule(predictor, searched, seconds)
@@ -30,7 +30,7 @@ def shortlist_finalists(search: Search, count: int, reach: float, seconds: float
 
 
 def not_among(search: Search, fresh: list[Finalist], known: list[Finalist]) -> list[Finalist]:
-    """Return those of `fresh` that repeat neither a known candidate nor one another."""
+    """Return those of `fresh` that repeat neither a known finalist nor one another."""
     config = search.space.config
     seen, kept = [(config(each.knobs), each.flags, each.may_win) for each in known], []
     for finalist in fresh:
@@ -41,7 +41,10 @@ def not_among(search: Search, fresh: list[Finalist], known: list[Finalist]) -> l
 
 
 def new_leaders(search: Search, known: list[Finalist], seconds: float) -> list[Knobs]:
-    """With and without speculation, return a config that replay puts clearly ahead of all known."""
+    """Return the configs that replay puts clearly ahead of all `known` ones.
+
+    There is at most one with speculation, and one without.
+    """
     shortlist, leaders = Shortlist(search.space, search.predictor, seconds), []
     for speculative in (False, True):
         side = [each for each in known if each.speculates == speculative]

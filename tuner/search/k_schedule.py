@@ -1,4 +1,4 @@
-"""Keeps a config from losing to no speculation at batch sizes that its study did not measure."""
+"""A k schedule keeps a config from losing at the batch sizes that its study did not measure."""
 
 import math
 import time
@@ -74,7 +74,7 @@ def _best_k(predictor: Predictor, config: EngineConfig, batch: int, k: int) -> i
 
 
 def _tuned_batches(predictor: Predictor, config: EngineConfig) -> set[int]:
-    """Requests that arrive on a schedule are often alone, and otherwise of no fixed number."""
+    """Return the batch sizes that the study tuned for. Scheduled arrivals count as 1."""
     loads = predictor.study.workload.loads
     return {min(x.value, config.max_batch) if x.kind == "concurrency" else 1 for x in loads}
 

@@ -1,4 +1,4 @@
-"""Why the answer is what it is, and what follows from it."""
+"""Replay predicts these figures of a study beyond its objective."""
 
 from collections import defaultdict
 
@@ -32,14 +32,14 @@ def _acceptance(predictor: Predictor, config: EngineConfig) -> Acceptance:
 
 
 def acceptance_of_drafts(predictor: Predictor, lead: EngineConfig) -> list[Acceptance]:
-    """Every draft of the study as a plain chain, as deep as the config in the lead drafts."""
+    """Return each draft's acceptance as a plain chain, as deep as `lead` drafts."""
     k = min(lead.max_k, lead.tree_depth or lead.max_k) or 4
     chain = predictor.baseline_config.replace(k=k, verification=lead.verification)
     return [_acceptance(predictor, chain.replace(draft=draft)) for draft in predictor.study.drafts]
 
 
 def max_rate(predictor: Predictor, config: EngineConfig) -> float:
-    """The highest rate of random arrivals that holds the SLO without a growing queue."""
+    """Return the highest rate of random arrivals that holds the SLO without a growing queue."""
     with_load = predictor.with_load
     saturated = with_load(concurrency=min(config.max_batch, 32)).predict(config).loads
     if not saturated:
@@ -58,7 +58,7 @@ def max_rate(predictor: Predictor, config: EngineConfig) -> float:
 
 
 def overload_notes(predictor: Predictor) -> list[str]:
-    """A trace is often a whole fleet's, and a study runs one replica."""
+    """Warn of each load that one replica cannot serve. A trace is often a whole fleet's."""
     workload, notes = predictor.study.workload, []
     for load in workload.loads:
         if load.kind != "concurrency" and (utilisation := predictor.utilisation(load)) > 1:

@@ -1,4 +1,4 @@
-"""A study's traffic, replayed for any config."""
+"""The predictor scores any config by replaying the study's traffic."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -27,7 +27,7 @@ _KEPT_VARIANTS = 32
 
 @dataclass
 class Predictor:
-    """Plain data, kept in the study folder, so that the dashboard can ask it too."""
+    """It is plain data that the study folder keeps, so that the dashboard can ask it too."""
 
     study: Study
     base: EngineConfig
@@ -47,13 +47,13 @@ class Predictor:
         return self._scores[key]
 
     def predict_rounds(self, config: EngineConfig, sizes: Sequence[int] | None) -> Score:
-        """With `sizes`, for windows as short as those that each load is measured on."""
+        """Score `config`. With `sizes`, each load's windows have that many requests."""
         loads = self.study.workload.loads
         windows = map(self.windows, loads, sizes) if sizes else map(self.windows, loads)
         return self.predict_windows(config, windows)
 
     def predict_windows(self, config: EngineConfig, windows: Iterable[Sequence[Window]]) -> Score:
-        """`windows` holds those of each load."""
+        """Score `config` on the given windows of each load."""
         try:
             runs = [[self.simulator.run(config, window) for window in each] for each in windows]
         except BudgetError:
@@ -63,7 +63,7 @@ class Predictor:
     def with_load(
         self, objective: str | None = None, slo: dict[str, float] | None = None, **workload: Any
     ) -> "Predictor":
-        """The same models and prompts under another load, and perhaps another goal."""
+        """Return a predictor for the same models and prompts, with another load or goal."""
         cleared = {"concurrency": (), "rate": (), "trace": (), "requests": None}
         study = self.study.replace(
             workload=self.study.workload.replace(**cleared | workload),
@@ -78,7 +78,8 @@ class Predictor:
         return self._variants.get(key) or replace(self, study=study)
 
     def windows(self, load: Load, size: int | None = None) -> list[Window]:
-        """Enough to use every recorded prompt, and to speak for every percentile of the SLO."""
+        """Return enough windows to use every recorded prompt, and to estimate the SLO's
+        percentiles."""
         if (load, size) not in self._windows:
             study, prompts = self.study, self.simulator.record.prompts
             length = size or study.workload.requests or self._steady_size(load)
@@ -95,21 +96,21 @@ class Predictor:
         return self._windows[load, size]
 
     def in_flight(self, load: Load) -> float:
-        """About how many requests run at once, were each as quick as it is alone."""
+        """Estimate how many requests run at once, if each is as quick as it is alone."""
         if load.kind == "concurrency":
             return load.value
         alone = self._closed(load, requests=16, concurrency=1)
         return self._rate(load) * mean(each.finished - each.arrived for each in alone.served)
 
     def utilisation(self, load: Load) -> float:
-        """The requests that arrive under `load`, over the most served without speculation."""
+        """Return the rate of `load` over the highest that is served without speculation."""
         max_batch = self.base.max_batch
         full = self._closed(load, requests=max(2 * max_batch, 32), concurrency=max_batch)
         return self._rate(load) * full.seconds / max(len(full.served), 1)
 
     @property
     def baseline_config(self) -> EngineConfig:
-        """A config that serves every request of the study."""
+        """This config has no speculation, and serves every request of the study."""
         return self.base.replace(draft=NO_DRAFT, verify_chunk=min(self.study.search.verify_chunk))
 
     def _steady_size(self, load: Load) -> int:
@@ -125,7 +126,7 @@ class Predictor:
         return load.value
 
     def _run_closed(self, load: Load, requests: int, concurrency: int) -> Run:
-        """The requests of `load`, sent as others finish and not on its schedule."""
+        """Replay the requests of `load`, sending each as another finishes."""
         study, prompts = self.study, self.simulator.record.prompts
         window = make_window(load, study.workload, prompts, self.context, requests, 0, study.seed)
         return self.simulator.run(self.baseline_config, replace(window, concurrency=concurrency))

@@ -1,4 +1,4 @@
-"""From the searched configs to the few that are worth measuring."""
+"""The shortlist holds the few searched configs that are worth measuring."""
 
 import math
 import time
@@ -17,7 +17,7 @@ LEAST_DRAFTING = 0.05  # of a load's request-steps
 
 class Shortlist:
     def __init__(self, space: Space, predictor: Predictor, seconds: float = math.inf) -> None:
-        """A long trace takes seconds to replay, so after `seconds` no further knob is swept."""
+        """No further knob is swept after `seconds`, since a long trace takes seconds to replay."""
         self._space, self._predictor, self._end = space, predictor, time.monotonic() + seconds
         self._objectives = predictor.study.objectives
 
@@ -25,12 +25,15 @@ class Shortlist:
         return self._predictor.predict(self._space.config(knobs))
 
     def rank(self, knobs: Knobs, objective: str | None = None) -> tuple[float, float]:
-        """Higher is better: first the nearest to feasible, then the objective."""
+        """Return the config's `Score.rank`, by default for the study's first objective."""
         return self.score(knobs).rank(objective or self._objectives[0])
 
     def drafts_at_load(self, knobs: Knobs) -> bool:
-        """False for a config that loads a draft and then does not use it at the study's loads.
-        Where speculation loses, such a config is its best showing, and measures only a tie."""
+        """Say whether a config with a draft really uses it at the study's loads.
+
+        Where speculation loses, a config that never drafts would rank first, and measure only a
+        tie.
+        """
         config, loads = self._space.config(knobs), self._predictor.study.workload.loads
         if not config.speculates:
             return True
@@ -42,8 +45,11 @@ class Shortlist:
         )
 
     def finalists(self, tried: list[Knobs], count: int, reach: float = 0.9) -> list[Knobs]:
-        """The tuned baseline, then `count` speculative configs that differ in draft or k, then the
-        best for each further objective."""
+        """Return the tuned baseline, `count` speculative configs, and each other objective's best.
+
+        The speculative ones differ in draft or k. Another draft comes before a second k for the
+        leader if it is predicted to reach this share of the leader's merit.
+        """
         ranked = sorted(
             tried, key=lambda each: (self.drafts_at_load(each), self.rank(each)), reverse=True
         )
@@ -71,7 +77,7 @@ class Shortlist:
         return self._distinct(chosen)
 
     def polish(self, knobs: Knobs, fixed: tuple[str, ...], objective: str | None = None) -> Knobs:
-        """Climb one choice at a time, then put back every default that costs next to nothing."""
+        """Improve one knob at a time, then put back every default that costs next to nothing."""
         for _ in range(3):
             before = knobs
             for name in [name for name in self._space.values if name not in fixed]:
@@ -91,7 +97,7 @@ class Shortlist:
         return knobs
 
     def effects(self, knobs: Knobs) -> list[KnobEffect]:
-        """Of every knob, or of none if time ran out."""
+        """Return each knob's predicted effect, or an empty list if time runs out."""
         further = (name for name in (*EXTRA_KNOBS, "tensor_parallel") if name in knobs)
         extras = [name for name in further if len(self._space.values[name]) > 1]
         effects = [self._effect(knobs, knob) for knob in (*MAIN_KNOBS, *extras)]
@@ -117,7 +123,7 @@ class Shortlist:
         return [self._space.complete(knobs | {name: value}) for value in values]
 
     def _distinct(self, configs: list[Knobs]) -> list[Knobs]:
-        """Less those that would repeat an earlier one's run, or could not run at all."""
+        """Drop the configs that would repeat an earlier one's run, or could not run at all."""
         kept: dict[str, Knobs] = {}
         for knobs in configs:
             if loads := self.score(knobs).loads:

@@ -1,4 +1,4 @@
-"""The configs that a study may try: a few named choices, each with a finite list of values."""
+"""The search space gives each knob a finite list of values."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,8 +13,10 @@ NEVER = 0  # as a batch size at which k changes
 
 
 class Space:
-    """Beside the knobs, three choices make k a schedule: from `busy_from` requests on it is
-    `busy_k`, and from `off_from` on it is 0."""
+    """Three further knobs make k a schedule.
+
+    From `busy_from` requests on, k is `busy_k`. From `off_from` requests on, it is 0.
+    """
 
     def __init__(self, study: Study, base: EngineConfig, largest_batch: int, sampled: bool) -> None:
         search, self._base = study.search, base
@@ -45,7 +47,7 @@ class Space:
         }
 
     def choose(self, pick: Callable[[str], Any]) -> Knobs:
-        """Asks `pick` for only the choices that have an effect, given the earlier ones."""
+        """Ask `pick` for the value of each knob that has an effect, given the earlier ones."""
         knobs = {name: pick(name) for name in ("draft", "prefill_chunk", "verify_chunk")}
         if len(self.values["tensor_parallel"]) > 1:
             knobs["tensor_parallel"] = pick("tensor_parallel")
@@ -90,7 +92,10 @@ def _nearest(values: list[Any], wanted: Any) -> Any:
 
 
 def complexity(config: EngineConfig, weight_bytes: int) -> tuple[int, ...]:
-    """Lower is simpler to run: no draft, a lookup, fewer ranks, a smaller draft, fewer levers."""
+    """Return a sort key that is lower for a config that is simpler to run.
+
+    It compares the kind of draft, then the ranks, the draft's size, the features in use, and k.
+    """
     kind = sum([config.speculates, config.proposer.needs_kv])
     extras = sum(
         getattr(config, name) != EngineConfig.model_fields[name].default for name in EXTRA_KNOBS

@@ -1,5 +1,9 @@
-"""Reads a study's trials straight from Optuna's tables: many times quicker than through Optuna,
-and it can ask for only those that are new."""
+"""This module reads a study's trials straight from Optuna's tables.
+
+That is many times quicker than Optuna's own API, and the dashboard can ask for only the new trials.
+The tables are not public, so `pyproject.toml` caps Optuna's version and a test compares the two
+ways.
+"""
 
 import json
 from dataclasses import dataclass

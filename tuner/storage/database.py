@@ -1,7 +1,7 @@
-"""Where a study's trials are kept: SQLite in its folder, or the PostgreSQL server that it names.
+"""A study's trials are kept in SQLite in its folder, or on the PostgreSQL server that it names.
 
-The folder holds the server's address and never its password. That stays in the study file, or
-with libpq (PGPASSWORD, ~/.pgpass).
+The folder holds the server's address and never its password. That stays in the study file, or with
+libpq (PGPASSWORD, ~/.pgpass).
 """
 
 import sqlite3
@@ -75,7 +75,7 @@ def explaining(
 
 @contextmanager
 def checking_contents(url: URL) -> Iterator[None]:
-    """Within this, trials that cannot be made sense of mean that the database is damaged."""
+    """Report the database as damaged if its trials cannot be made sense of."""
     try:
         yield
     except (ValueError, LookupError, TypeError, AttributeError, AssertionError):
@@ -111,7 +111,7 @@ def pointer_file(study: str) -> str:
 
 
 def remember(folder: StudyFolder, study: str, url: URL | None, source: str | None) -> None:
-    """For whatever reads the folder later."""
+    """Note in the folder where the trials are, for whatever reads it later."""
     path = pointer_file(study)
     if url:
         folder.write(path, _Pointer, _Pointer(public(url), source))
@@ -120,7 +120,7 @@ def remember(folder: StudyFolder, study: str, url: URL | None, source: str | Non
 
 
 def stored_url(folder: StudyFolder, study: str) -> URL | None:
-    """None if nothing is stored yet."""
+    """Return where the trials are, or None if nothing is stored yet."""
     if not (pointer := folder.read(pointer_file(study), _Pointer)):
         return sqlite_url(folder.database) if folder.database.is_file() else None
     with suppress(UserError):

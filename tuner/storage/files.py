@@ -30,7 +30,7 @@ def replace_file(path: Path, content: bytes, private: bool = False) -> None:
 
 
 def commented(text: str) -> str:
-    """Comment lines for YAML or a shell, whatever `text` holds."""
+    """Return `text` as comment lines for YAML or a shell, whatever it holds."""
     lines = ("".join(filter(str.isprintable, line)) for line in text.splitlines())
     return "".join(f"# {line}\n" for line in lines)
 

@@ -1,4 +1,4 @@
-"""A study folder. Every file in it is replaced whole, so a reader or a crash never sees half."""
+"""A study folder keeps all that a study has learnt, as files that are each replaced whole."""
 
 import hashlib
 from collections.abc import Callable, Iterator
@@ -42,7 +42,7 @@ class StudyFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The operating system lifts the lock when its holder dies, however it dies."""
+        """Lock the folder. The operating system lifts the lock when its holder dies."""
         lock = FileLock(self.path / ".lock", blocking=False)
         try:
             # Records hold prompts, so a folder that we make is its owner's alone.
@@ -62,11 +62,14 @@ class StudyFolder:
             lock.release()
 
     def write(self, name: str, kind: Any, value: Any, indent: int | None = None) -> None:
-        """What lies in a subfolder may hold prompts or an engine's keys, so it is private."""
+        """Write a value as JSON.
+
+        Files in subfolders may hold prompts or keys, so they are private.
+        """
         replace_file(self.path / name, _adapter(kind).dump_json(value, indent=indent), "/" in name)
 
     def read(self, name: str, kind: type[T]) -> T | None:
-        """None if it is not there yet."""
+        """Return a stored value, or None if it is not there yet."""
         path = self.path / name
         try:
             return _adapter(kind).validate_json(path.read_bytes())
@@ -95,7 +98,7 @@ class StudyFolder:
         return self.read("result.json", Result)
 
     def publish(self, result: Result, comment: str) -> None:
-        """Each study that ran here also keeps its own copy of its result."""
+        """Write the result and its config. Each study also keeps its own copy of its result."""
         config = EngineConfig.parse(result.best).as_dict()
         self.write(study_file(result.study, "result.json"), Result, result, indent=2)
         replace_file(self.tuned, yaml_text(config, comment).encode())

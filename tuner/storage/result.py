@@ -1,4 +1,4 @@
-"""`result.json`. Every figure in it is marked as predicted or measured."""
+"""This is the format of `result.json`. Every figure in it is marked as predicted or measured."""
 
 from typing import Any, Literal
 
@@ -18,7 +18,7 @@ Figures = dict[str, dict[str, float]]  # by load, then by name
 
 
 class Interval(BaseModel):
-    """Measured, with its 95% interval. The ends are None until there are rounds enough."""
+    """This is a measured value with its 95% interval. With too few rounds, the ends are None."""
 
     value: float | None = None
     low: float | None = None
@@ -26,7 +26,7 @@ class Interval(BaseModel):
 
 
 class Difference(BaseModel):
-    """Where two answers first differ, and how near the target was to either token."""
+    """This says where two answers first differ, and how near the target was to either token."""
 
     position: int
     margin: float | None
@@ -56,8 +56,8 @@ class Equality(BaseModel):
 
 class FinalistResult(BaseModel):
     config: Config
-    flags: Config = {}  # an outside engine's, where they differ from the study's first choices
-    current: bool = False  # whether it is the outside engine's config as it stood
+    flags: Config = {}  # an external engine's, where they differ from the study's first values
+    current: bool = False  # whether it is the external engine's config as it stood
     predicted: float  # the objective, by a cost model that its own rounds have not corrected
     measured: float | None
     predicted_figures: Figures
@@ -77,7 +77,7 @@ class FinalistResult(BaseModel):
 
 
 class KnobEffect(BaseModel):
-    """Predicted, by moving one knob while the rest stay at the winner's values."""
+    """Replay predicts this by moving one knob while the rest stay at the winner's values."""
 
     knob: str
     status: Literal["tuned", "default", "never bound", "pinned", "unused"]
@@ -86,7 +86,7 @@ class KnobEffect(BaseModel):
 
 
 class Acceptance(BaseModel):
-    """Predicted, by replaying one draft's record at one k."""
+    """Replay predicts this from one draft's record, at one k."""
 
     draft: str
     k: int
@@ -107,7 +107,7 @@ class Result(BaseModel):
     flags: Config = {}  # as a finalist's
     # Of the best speculative config over the best without, whichever won.
     speedup: Interval
-    # For an outside engine: the winner against its config as it stood, and the keys that differ.
+    # For an external engine: the winner against its config as it stood, and the keys that differ.
     speedup_over_current: Interval | None = None
     changes: list[str] = []
     stopped_by: Stop | None = None  # Results of 0.1.0 do not say.
@@ -121,7 +121,7 @@ class Result(BaseModel):
     objective: str
     finalists: list[FinalistResult] = []
     trials: int = 0
-    launches: int = 0  # of an outside engine
+    launches: int = 0  # of an external engine
     seconds: float
     pareto: list[ParetoPoint] = []
     knobs: list[KnobEffect] = []

@@ -14,7 +14,7 @@ Phase = Literal["load", "record", "profile", "search", "confirm", "done"]
 
 
 class LiveFigures(BaseModel):
-    """The last second of the measurement under way."""
+    """These figures cover the last second of the measurement under way."""
 
     config: str
     throughput: float

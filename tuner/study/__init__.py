@@ -1,1 +1,1 @@
-"""One `tuner run`, on any engine: its phases, what it reuses, and the result that it leaves."""
+"""This package is one `tuner run`. Start reading at `pipeline.py`."""

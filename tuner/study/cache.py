@@ -1,5 +1,7 @@
-"""The stage cache. What a study learns before it searches is kept in its folder, under a key that
-holds all that the value depends on."""
+"""The stage cache keeps what a study learns before it searches.
+
+Each value's key holds all that it depends on.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Generic
@@ -30,7 +32,7 @@ class StageCache(Generic[Worker]):
         self.reused: dict[Phase, float] = {}  # The Unix time of each phase's oldest reused stage.
 
     def gather(self, stages: Sequence[Stage]) -> list[Any]:
-        """Return their values, in order. The workers share those that are not cached."""
+        """Return the stages' values, in order. The workers share those that are not cached."""
         values = {}
 
         def work(worker: Worker, index: int) -> None:

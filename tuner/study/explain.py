@@ -11,13 +11,13 @@ from tuner.storage.result import FinalistResult, ParetoPoint, Result
 
 
 def cost_per_million_tokens(entry: FinalistResult, price_per_hour: float) -> float:
-    """Averaged over the study's loads, idle time included."""
+    """Return the cost averaged over the study's loads, with idle time included."""
     rates = [figures["throughput"] or 0 for figures in entry.measured_figures.values()]
     return float(np.mean([price_per_hour / 3600 / max(rate, 1e-9) * 1e6 for rate in rates]))
 
 
 def explain(result: Result, analysis: Analysis, search: Search, seconds: float) -> None:
-    """Add to `result` what replay can say about it; of the knobs, only if `seconds` suffice."""
+    """Add replay's predictions to `result`. The knobs' effects are left out after `seconds`."""
     predictor, space = search.predictor, search.space
     study, record = predictor.study, predictor.simulator.record
     finalists, best_speculative = analysis.finalists, analysis.best_speculative

@@ -1,4 +1,5 @@
-"""Writes a run's result into the study folder, unless that would lose a better one."""
+"""The export phase writes a run's result into the study folder, unless that would lose a better
+one."""
 
 from importlib.metadata import version
 from typing import NamedTuple
@@ -105,8 +106,10 @@ def _finish(
 
 
 def _publish(folder: StudyFolder, result: Result, failed: bool) -> bool:
-    """Return False if the folder's earlier result stays. `failed` says that the engine could not
-    run a draft or a finalist."""
+    """Write the result, or return False if the folder's earlier one stays.
+
+    `failed` says that the engine could not run a draft or a finalist.
+    """
     earlier = folder.result()
     if earlier and _says_less(result, earlier, failed):
         return False

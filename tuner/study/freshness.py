@@ -1,4 +1,4 @@
-"""Whether timings from an earlier run still hold, and the words that say what was reused."""
+"""A run checks whether the timings and rounds of earlier runs still hold."""
 
 import time
 from collections.abc import Callable
@@ -42,8 +42,10 @@ def check_freshness(setup: Setup) -> tuple[Speed, Measurements]:
 def _check_speed(
     folder: StudyFolder, setting: Any, probe: Callable[[], float]
 ) -> tuple[Speed, list[str]]:
-    """Return the folder's Speed for this engine if it still holds, or else a new one. Also return a
-    sentence on how the two compare, if the folder had one."""
+    """Return the folder's Speed for this engine if it still holds, or else a new one.
+
+    If the folder had one, a note says how the two compare.
+    """
     name = f"cache/speed-{fingerprint(setting)}.json"
     earlier, seconds, notes = folder.read(name, Speed), probe(), []
     if earlier:

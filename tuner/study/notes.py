@@ -1,4 +1,4 @@
-"""What a reader should know about how a study's measurements went."""
+"""These notes tell a reader how a study's measurements went."""
 
 import math
 

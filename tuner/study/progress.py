@@ -1,4 +1,4 @@
-"""Where a running study is: bars on the terminal, and `progress.json` for the dashboard."""
+"""A running study shows its progress as bars on the terminal, and in a file for the dashboard."""
 
 import signal
 import time
@@ -23,7 +23,7 @@ _WRITE_SECONDS = 1.0
 
 
 class Progress:
-    """Draws only when told something, so that no thread of its own disturbs a measurement."""
+    """It draws only when it is called, so that no thread of its own disturbs a measurement."""
 
     def __init__(self, folder: StudyFolder, target: str, objective: str, console: Console) -> None:
         process = psutil.Process()
@@ -116,7 +116,7 @@ class Progress:
 
     @contextmanager
     def deferring_interrupts(self) -> Iterator[None]:
-        """Ctrl-C waits for the next step or trial, where nothing is half done. A second won't."""
+        """Hold Ctrl-C back until the next step or trial. A second one acts at once."""
 
         def ask(*_: object) -> None:
             self._asked_to_stop = True

@@ -1,1 +1,1 @@
-"""Is speculation still paying off? Reads any engine's metrics into one vocabulary, and judges."""
+"""This package compares a production engine's metrics with what its study measured."""

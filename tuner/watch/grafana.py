@@ -1,4 +1,4 @@
-"""A Grafana dashboard over the recording rules in `rules.py`."""
+"""This Grafana dashboard reads the recording rules of `rules.py`."""
 
 from typing import Any
 

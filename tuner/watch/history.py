@@ -1,4 +1,4 @@
-"""What `tuner watch` has seen, on disk: a line for each look, and never more than a fixed size."""
+"""The history keeps a line on disk for each scrape, and never grows past a fixed size."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -25,7 +25,7 @@ def append(path: Path, signals: Signals) -> None:
 
 
 def read(path: Path, most: int) -> list[Signals]:
-    """At most about `most` looks, spread evenly, and always the latest."""
+    """Return about `most` scrapes at most. They are spread evenly, and include the latest."""
     lines = path.read_bytes().splitlines() if path.is_file() else []
     scrapes = []
     for line in lines[: -2 : len(lines) // most + 1] + lines[-2:]:

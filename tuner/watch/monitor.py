@@ -1,4 +1,4 @@
-"""Production against what a study measured and predicts."""
+"""The monitor judges production against what a study measured and predicts."""
 
 from pathlib import Path
 
@@ -67,7 +67,7 @@ class Monitor:
 
     @property
     def break_even(self) -> float | None:
-        """The tokens that a step must yield to pay for its draft, at the lightest tuned load."""
+        """A step must yield this many tokens to pay for its draft, at the lightest tuned load."""
         batch = max(round(min(self.batches, default=1)), 1)
         if not ((k := self.config.k_at(batch)) and self._plain_chain):
             return None

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 def _ask_all(sources: list[MetricsSource], ask: Callable[[MetricsSource], T]) -> list[Future[T]]:
-    """Together, so that replicas which hang do not each hold up the look."""
+    """Ask all sources together, so that replicas which hang do not each hold up the scrape."""
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         return [pool.submit(ask, source) for source in sources]
 
@@ -35,7 +35,7 @@ def scrape_once(sources: list[MetricsSource], monitor: Monitor | None) -> Signal
 def keep_scraping(
     sources: list[MetricsSource], monitor: Monitor | None, interval: float, window: float
 ) -> Iterator[Signals]:
-    """Each look covers the last `window` seconds. A source that is down is an alert, not an end."""
+    """Yield the signals of the last `window` seconds. A source that is down raises an alert."""
     recent: deque[tuple[float, Reading]] = deque()
     since = time.monotonic()
     while True:

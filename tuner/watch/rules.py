@@ -1,5 +1,8 @@
-"""Prometheus rules for the signals that `tuner watch` shows. Recording rules put every engine's
-series into one vocabulary, by scrape job, which the alerts and the Grafana dashboard read."""
+"""These Prometheus rules give the signals that `tuner watch` shows.
+
+Recording rules put every engine's series under one set of names, by scrape job. The alerts and the
+Grafana dashboard read those.
+"""
 
 from typing import Any
 
@@ -28,7 +31,7 @@ def _rate(name: str, by: str = "job", labels: str = "") -> str:
 
 
 def _recordings() -> dict[str, str]:
-    """SGLang counts only steps and tokens, and TensorRT-LLM counts steps only by position."""
+    """Return the rules. SGLang counts only steps and tokens, and TensorRT-LLM only by position."""
     rows = _any_engine("avg by (job) (SERIES)", "rows_per_draft")
     first_positions = _rate("drafted_at", labels=',token_position="0"')
     positions = _rate("accepted_at", "job, position, token_position")
@@ -106,7 +109,7 @@ def _study_alerts(monitor: Monitor) -> list[Rule]:
 
 
 def prometheus_rules(monitor: Monitor | None) -> dict[str, Any]:
-    """Without a study, drift is from the last day's acceptance."""
+    """Return the rule file. Without a study, drift is from the last day's acceptance."""
     rules = [{"record": f"specdec:{name}", "expr": expr} for name, expr in _recordings().items()]
     rules += _speculation_alerts(monitor) if not monitor or monitor.config.max_k else []
     rules += _study_alerts(monitor) if monitor else []

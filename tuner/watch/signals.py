@@ -1,4 +1,4 @@
-"""A reading as the figures that people look at."""
+"""Signals are the figures that people look at, derived from a reading."""
 
 from statistics import fmean
 
@@ -13,7 +13,7 @@ class Recommendation(BaseModel):
 
 
 class Signals(BaseModel):
-    """All measured, but for the `expected_` figures and the recommendation. None means unknown."""
+    """All is measured but the `expected_` figures and the recommendation. None means unknown."""
 
     time: float
     engines: list[str]
@@ -47,7 +47,7 @@ class Signals(BaseModel):
 
 
 def read_signals(reading: Reading, time: float, seconds: float | None) -> Signals:
-    """`seconds` is the span that `reading` covers, if that is known."""
+    """Return the signals of `reading`, which covers `seconds` if that is known."""
     count, gauges = reading.count, reading.gauges
     drafting = reading.draft_counts()
     signals = Signals(

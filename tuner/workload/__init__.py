@@ -1,1 +1,1 @@
-"""The user's traffic: reading prompts and traces, and turning them into timed requests."""
+"""This package reads the user's prompts and traces, and turns them into timed requests."""

@@ -1,4 +1,4 @@
-"""Sampled prompts as the target reads them: some to record, and others to confirm on."""
+"""The corpus holds the sampled prompts as tokens. Some are recorded, and the others confirm."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from tuner.workload.prompts import Item, Sample
 
 
 class Encoder(Protocol):
-    """A tokenizer: ours, or an outside engine's."""
+    """This is a tokenizer, either ours or an external engine's."""
 
     @property
     def chats(self) -> bool: ...
@@ -50,13 +50,13 @@ def common_length(first: Sequence[int], second: Sequence[int]) -> int:
 
 
 def shared_start(prompts: list[Prompt]) -> list[int]:
-    """What every prompt starts with."""
+    """Return the tokens that every prompt starts with."""
     starts = [prompt.tokens[: prompt.shared] for prompt in prompts]
     return min(starts)[: common_length(min(starts), max(starts))]
 
 
 def running_text(prompts: list[Prompt]) -> list[int]:
-    """Their own words, end to end, to make other prompts from."""
+    """Return the prompts' own words end to end, to make other prompts from."""
     return [token for prompt in prompts for token in prompt.tokens[prompt.head :]] or [0]
 
 

@@ -1,4 +1,4 @@
-"""Rows of a user's file, streamed, whatever its container: JSON Lines, JSON, a table or text."""
+"""This module streams the rows of a user's file, be it JSON Lines, JSON, a table or text."""
 
 import csv
 import json
@@ -23,12 +23,12 @@ Row = tuple[str, dict[str, Any]]
 
 
 def column_key(name: object) -> str:
-    """`Request tokens`, `request_tokens` and `RequestTokens` are one column."""
+    """Return one key for `Request tokens`, `request_tokens` and `RequestTokens`."""
     return str(name).translate(_DROPPED_FROM_KEYS).lower()
 
 
 def read_rows(path: Path, is_header: Callable[[set[str]], bool], columns: str) -> Iterator[Row]:
-    """`is_header` knows a table's header by its keys, and `columns` describes one for messages."""
+    """Yield the rows. `is_header` knows a header by its keys, and `columns` describes one."""
     with open_text(path) as file:
         try:
             yield from _rows(path, file, is_header, columns)
@@ -112,7 +112,7 @@ def _json_values(path: Path, file: IO[str], prefix: str) -> Iterator[Row]:
 
 
 def _table(path: Path, file: IO[str], above: int, delimiter: str | None) -> Iterator[Row]:
-    """With no `delimiter` there is one column, and a comma in a cell needs no quotes."""
+    """Yield a table's rows. With no `delimiter` it has one column, and commas need no quotes."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     lines = islice(_lines(path, file), above, None)
     header = next(lines)

@@ -1,4 +1,4 @@
-"""Prompt files: what each row asks, and a seeded sample of them in bounded memory."""
+"""This module reads what each row of a prompt file asks, and samples the rows in bounded memory."""
 
 import heapq
 import random
@@ -63,7 +63,7 @@ def names_prompts(keys: set[str]) -> bool:
 
 
 def sample_prompts(path: Path, seed: int) -> Sample:
-    """Every row has the same chance, and the file is read once."""
+    """Read the file once, and return a seeded sample in which every row has the same chance."""
     rng = random.Random(seed)
     kept: list[tuple[float, int, int, Item]] = []  # the highest draws, lowest on top
     categories: Counter[str] = Counter()
@@ -119,7 +119,7 @@ def _category(row: dict[str, Any]) -> str:
 
 
 def _item(row: dict[str, Any]) -> Item | None:
-    """None for a row whose prompt is empty."""
+    """Return what a row asks, or None if its prompt is empty."""
     content = _content(row)
     if not content or (isinstance(content, str) and content.isspace()):
         return None
@@ -163,7 +163,7 @@ def _content(row: dict[str, Any]) -> Any:
 
 
 def _conversation(turns: Any) -> list[dict[str, Any]]:
-    """Chat or ShareGPT turns, up to the last that awaits an answer."""
+    """Return chat or ShareGPT turns as messages, up to the last that awaits an answer."""
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise UserError("a conversation is a list of turns, each with a role and its content.")
     messages = []
@@ -178,7 +178,7 @@ def _conversation(turns: Any) -> list[dict[str, Any]]:
 
 
 def _batch_item(row: dict[str, Any]) -> Item:
-    """A line of an OpenAI batch file."""
+    """Return what a line of an OpenAI batch file asks."""
     body = row["body"]
     if not isinstance(body, dict):
         raise UserError("`body` must be a chat or completions request.")

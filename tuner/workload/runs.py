@@ -1,4 +1,4 @@
-"""One window of traffic through a scheduler, real or replayed, and what each request saw."""
+"""A run is what each request of a window saw, from a real or a replayed scheduler."""
 
 from collections import deque
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from tuner.workload.windows import Job, Window
 
 
 class Served(NamedTuple):
-    """Times in seconds from the run's start."""
+    """All times are in seconds from the run's start."""
 
     arrived: float
     first_token: float
@@ -33,7 +33,7 @@ class Run:
     unread: tuple[str, ...] = ()  # The figures that the engine's counters do not give.
 
     def delayed(self, seconds: float, concurrency: int | None) -> "Run":
-        """As if each request had spent `seconds` on its way in."""
+        """Return the run as it would be if each request had spent `seconds` on its way in."""
         served = [request._replace(arrived=request.arrived - seconds) for request in self.served]
         in_a_row = len(served) / concurrency if concurrency else 1
         return replace(self, served=served, seconds=self.seconds + in_a_row * seconds)
@@ -45,7 +45,7 @@ def drive(
     window: Window,
     make_request: Callable[[Job], Request],
 ) -> tuple[Run, list[Request]]:
-    """A scheduled request's latency counts from its arrival time, even if a step was running."""
+    """Serve `window`. A request's latency counts from its arrival, even if a step was running."""
     clock, before = scheduler.clock, scheduler.counters.copy()
     requests = [make_request(job) for job in window.jobs]
     start, limit = clock.monotonic(), window.concurrency

@@ -1,4 +1,4 @@
-"""A trace's timestamps, as numbers or dates, in any of the usual spellings."""
+"""This module reads a trace's timestamps, as numbers or dates in any of the usual spellings."""
 
 import warnings
 from pathlib import Path
@@ -10,7 +10,7 @@ from runtime.errors import UserError
 
 
 def read_seconds(path: Path, texts: list[str], unit: float) -> np.ndarray:
-    """`unit` is the seconds in 1, where they are numbers."""
+    """Return the timestamps in seconds. Plain numbers count `unit` seconds each."""
     times = pd.Series(texts, dtype=str)
     commas = times[times.str.fullmatch(r"[0-9]+,[0-9]+")]
     if len(commas) and commas.str.fullmatch(r"[1-9][0-9]{0,2},[0-9]{3}").all():
@@ -30,7 +30,7 @@ def read_seconds(path: Path, texts: list[str], unit: float) -> np.ndarray:
 
 
 def _dates(path: Path, times: pd.Series) -> np.ndarray:
-    """Only the gaps matter, so day and month need telling apart only where they change those."""
+    """Read dates. Only the gaps matter, so day and month may be ambiguous if both give the same."""
     iso = times.str.match(r"[0-9]{4}-").all()
     readings = []
     for options in [{"format": "ISO8601"}] if iso else [{"dayfirst": False}, {"dayfirst": True}]:

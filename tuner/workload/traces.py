@@ -1,4 +1,4 @@
-"""Arrival traces: Azure's, Mooncake's, BurstGPT's, or any table of timestamps."""
+"""This module reads arrival traces: Azure's, Mooncake's, BurstGPT's, or any table of timestamps."""
 
 import re
 from contextlib import closing
@@ -105,7 +105,7 @@ def _first(row: dict[str, Any], keys: tuple[str, ...]) -> Any:
 
 
 def _count(value: Any) -> int:
-    """Token counts are whole, so a mark before three digits can only group thousands."""
+    """Read a count of tokens. It is whole, so a mark before three digits groups thousands."""
     text = str(value)
     if re.fullmatch(r"[0-9](\.[0-9]+)?[Ee]\+?0?[0-9]", text):  # as a spreadsheet may show it
         text = f"{float(text):.6f}"

@@ -1,4 +1,4 @@
-"""Windows of traffic: which prompt arrives when. Replay and measurement use the same ones."""
+"""A window says which prompt arrives when. Replay and measurement use the same windows."""
 
 import random
 from collections import Counter
@@ -34,7 +34,7 @@ class Window:
     warm_prefix: list[int]
 
     def warm_up(self) -> "Window":
-        """One short request that caches the shared prefix, for the draft as well."""
+        """Return one short request that caches the shared prefix, for the draft as well."""
         prefix = self.warm_prefix[: len(self.warm_prefix) // BLOCK_TOKENS * BLOCK_TOKENS]
         params = SamplingParams(max_tokens=3, temperature=0, ignore_eos=True)
         return Window([Job(0, [*prefix, 0], params, 0, None)], 1, [])
@@ -43,7 +43,7 @@ class Window:
 def fitting_requests(
     trace: Trace, workload: Workload, prompts: list[Prompt], context: int
 ) -> np.ndarray:
-    """The indices of the trace's requests that fit `context`."""
+    """Return the indices of the trace's requests that fit `context`."""
     inputs, outputs = _scaled_lengths(trace, workload)
     longest = max(len(prompt.tokens) for prompt in prompts)
     shortest = min(len(prompt.tokens) for prompt in prompts)
@@ -87,8 +87,11 @@ def make_window(
     seed: int,
     warm: list[int] | None = None,
 ) -> Window:
-    """Window number `index` of `size` requests. Successive windows take successive prompts.
-    `warm` is what they all start with, if the caller knows that already."""
+    """Return window number `index`, of `size` requests.
+
+    Successive windows take successive prompts. `warm` is what they all start with, if the caller
+    knows that already.
+    """
     rng = np.random.default_rng([seed, index])
     warm = shared_start(prompts) if warm is None else warm
     if load.kind == "trace":
@@ -124,7 +127,7 @@ def _trace_jobs(
     size: int,
     rng: np.random.Generator,
 ) -> list[Job]:
-    """Each request is the prompt nearest its length, after filler that makes up the difference."""
+    """Make each request from the prompt nearest its length, with filler for the difference."""
     fitting = fitting_requests(trace, workload, prompts, context)
     rows = fitting[rng.integers(max(len(fitting) - size, 0) + 1) :][:size]
     inputs, outputs = _scaled_lengths(trace, workload)
@@ -160,8 +163,10 @@ def _trace_jobs(
 
 
 def _passage(text: list[int], key: str, length: int) -> list[int]:
-    """Real text that depends on `key` alone. Its first tokens are drawn singly, so that two keys
-    are unlikely to start alike."""
+    """Return real text that depends on `key` alone.
+
+    Its first tokens are drawn singly, so that two keys are unlikely to start alike.
+    """
     rng = random.Random(key)
     lead, start = rng.choices(text, k=4), rng.randrange(len(text))
     return (lead + [text[(start + offset) % len(text)] for offset in range(length)])[:length]

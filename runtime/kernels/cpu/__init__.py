@@ -1,8 +1,8 @@
-"""The CPU backend: numba kernels over packed weights, with all arithmetic in fp32.
+"""The CPU's kernels are written in numba over packed weights, with all arithmetic in fp32.
 
 A row's result never depends on the rest of its batch, so answers are the same under every config.
-Activations stay numpy arrays from the embedding to the final norm: a torch call costs more than a
-small draft's whole kernel.
+Activations stay numpy arrays from the embedding to the final norm, because a torch call costs more
+than a small draft's whole kernel.
 """
 
 from collections.abc import Sequence

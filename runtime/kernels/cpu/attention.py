@@ -1,4 +1,4 @@
-"""Paged attention over a ragged batch."""
+"""This is paged attention over a ragged batch."""
 
 import numpy as np
 from numba import njit, prange
@@ -12,7 +12,7 @@ _tile = tile_product(PANEL_ROWS, BLOCK_TOKENS)
 
 @njit(cache=True, nogil=True)
 def _weigh(scores: np.ndarray, visible: int, tree_mask: int) -> float:
-    """Turn one query's scores into unnormalised weights, zero past `visible`. Returns their sum."""
+    """Turn one query's scores into unnormalised weights, 0 past `visible`, and return their sum."""
     back, mask = 0, tree_mask
     while tree_mask and back < visible - 1:
         if tree_mask & 1:
@@ -49,7 +49,7 @@ def _attend_share(
     thread: int,
     threads: int,
 ) -> None:
-    """One thread's turns. A turn is a tile of the queries that share an entry and a KV head."""
+    """Do one thread's tiles. A tile holds queries that share an entry and a KV head."""
     _, layers, _, kv_heads, _, size = cache.shape
     group, page = queries.shape[1] // kv_heads, BLOCK_TOKENS * size
     block_stride = layers * 2 * kv_heads * page

@@ -1,4 +1,4 @@
-"""Matrix products over weights packed into panels."""
+"""These matrix products read weights that are packed into panels."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -101,7 +101,7 @@ def _finish(out: np.ndarray, affine: np.ndarray) -> None:
 
 @njit(cache=True, nogil=True, parallel=only_prange())
 def multiply(x: np.ndarray, panels: np.ndarray, affine: np.ndarray, threads: int) -> np.ndarray:
-    """`x` [rows, depth] times `panels`, then each column's scale and bias if `affine` has any."""
+    """Multiply `x` [rows, depth] by `panels`, then apply any scale and bias in `affine`."""
     (rows, depth), count = x.shape, len(panels)
     num_tiles = -(-rows // PANEL_ROWS)
     tiles = np.empty((num_tiles, depth, -(-rows // num_tiles)), np.float32)
@@ -119,7 +119,7 @@ def multiply(x: np.ndarray, panels: np.ndarray, affine: np.ndarray, threads: int
 
 @njit(cache=True, nogil=True)
 def gather_columns(panels: np.ndarray, affine: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """Rows of the original weight, which makes a packed matrix an embedding table as well."""
+    """Return rows of the original weight, so that a packed matrix can also embed."""
     out = np.empty((len(columns), panels.shape[1]), np.float32)
     for row, column in enumerate(columns):
         panel, lane = divmod(column, PANEL_COLUMNS)
@@ -145,7 +145,7 @@ def _fill(panels: np.ndarray, weight: np.ndarray, first: int) -> None:
 
 
 def pack(parts: Sequence[Tensor], bias: Tensor | None, int8: bool) -> Panels:
-    """bf16 weights stay bf16, and any others become fp32, unless `int8`."""
+    """Pack weights into panels. Unless `int8`, bf16 stays bf16 and any other type becomes fp32."""
     outputs, depth = sum(map(len, parts)), parts[0].shape[1]
     count = -(-outputs // PANEL_COLUMNS)
     affine = np.zeros((2, count * PANEL_COLUMNS if int8 or bias is not None else 0), np.float32)

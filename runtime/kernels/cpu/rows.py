@@ -1,4 +1,4 @@
-"""The kernels that treat each row by itself: normalisation, RoPE and the gated activation."""
+"""These kernels treat each row by itself: normalisation, RoPE and the gated activation."""
 
 import numpy as np
 from numba import njit
@@ -18,7 +18,7 @@ def _normalise(source: np.ndarray, weight: np.ndarray, eps: float, out: np.ndarr
 def add_rms_norm(
     residual: np.ndarray, update: np.ndarray, weight: np.ndarray, eps: float
 ) -> np.ndarray:
-    """`update` has no rows where there is nothing to add."""
+    """Add `update` and normalise. Where there is nothing to add, `update` has no rows."""
     out = np.empty(residual.shape, np.float32)
     for row in range(len(residual)):
         line = residual[row]
@@ -51,7 +51,7 @@ def rope_store(
     layer: int,
     slot_mapping: np.ndarray,
 ) -> np.ndarray:
-    """Keys are stored [size, BLOCK_TOKENS], so that a block of them is a panel for attention."""
+    """Rotate and store. Keys are [size, BLOCK_TOKENS], so a block is a panel for attention."""
     kv_heads, _, size = cache.shape[3:]
     heads, half = qkv.shape[1] // size - 2 * kv_heads, size // 2
     queries = np.empty((len(qkv), heads, size), np.float32)

@@ -1,4 +1,4 @@
-"""Filters and Gumbel picks that skip the tokens which cannot matter."""
+"""These filters and Gumbel picks skip the tokens that cannot matter."""
 
 from typing import Any
 
@@ -60,7 +60,7 @@ def _weights(line: np.ndarray, top: Any, temperature: Any) -> np.ndarray:
 
 
 def cutoff(line: np.ndarray, temperature: float, top_k: float, top_p: float, min_p: float) -> float:
-    """One row's cutoff. Only the tokens that could be in the nucleus are sorted."""
+    """Return one row's cutoff. Only the tokens that could be in the nucleus are sorted."""
     top = largest(line)
     if not temperature or not np.isfinite(top):
         return top

@@ -1,4 +1,4 @@
-"""Scalar helpers for the CPU kernels, written so that LLVM vectorises the loops around them."""
+"""These scalar helpers are written so that LLVM vectorises the loops around them."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ _ROUND = _F32(1.5 * 2**23)  # adding this leaves the nearest integer in the low 
 
 
 def only_prange() -> dict[str, bool]:
-    """numba's `parallel` options, so that nothing but the loop we mark starts threads."""
+    """Return numba's `parallel` options, under which only the marked loop starts threads."""
     others = (
         "comprehension",
         "reduction",
@@ -25,11 +25,11 @@ def only_prange() -> dict[str, bool]:
 
 
 def widen(value: Any) -> Any:
-    """A stored value as fp32. bf16 is stored as int16. For numba code only."""
+    """Return a stored value as fp32, in numba code only. bf16 is stored as int16."""
 
 
 def narrow(value: Any, like: np.ndarray) -> Any:
-    """An fp32 value as `like` stores it, rounded to nearest even. For numba code only."""
+    """Round an fp32 value to nearest even, as `like` stores it, in numba code only."""
 
 
 @overload(widen, strict=False)
@@ -50,7 +50,7 @@ def _narrow(value: Any, like: Any) -> Any:
 
 @njit(cache=True, inline="always")
 def exp(x: Any) -> Any:
-    """e**x in fp32 to about one part in 10**7, and NaN for NaN. It flushes to 0 below e**-87."""
+    """Return e**x in fp32, to about one part in 10**7. NaN stays NaN, and below e**-87 it is 0."""
     clamped = _F32(88) if x > _F32(88) else x
     shifted = _F32(clamped * _F32(1.4426950408889634) + _ROUND)
     whole = shifted - _ROUND
@@ -82,7 +82,7 @@ def inverse_rms(values: np.ndarray, eps: float) -> Any:
 
 @njit(cache=True, nogil=True)
 def largest(values: np.ndarray) -> Any:
-    """The maximum, found among the bit patterns because integer maxima vectorise."""
+    """Return the maximum. It is found among the bit patterns, because integer maxima vectorise."""
     bits = values.view(np.int32)
     best = np.int32(-(2**31))
     for index in range(len(bits)):

@@ -1,7 +1,7 @@
-"""The one hand-vectorised loop on the CPU: a few rows times a narrow panel, in fp32.
+"""This is the one hand-vectorised loop on the CPU. It multiplies a few rows by a narrow panel.
 
 Linear layers and both products of attention are made of it. Every output is one chain of fused
-multiply-adds in depth order, so a row's bits never depend on the rows computed beside it.
+multiply-adds in fp32, in depth order, so a row's bits never depend on the rows computed beside it.
 """
 
 from collections.abc import Callable

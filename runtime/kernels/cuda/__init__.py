@@ -1,4 +1,4 @@
-"""The CUDA backend: cuBLAS for matrix products, and Triton for everything between them."""
+"""The CUDA kernels use cuBLAS for matrix products, and Triton for everything between them."""
 
 import math
 from typing import Any
@@ -129,7 +129,7 @@ class TritonKernels(ReferenceKernels):
 
 
 def _vocabulary(logits: Tensor) -> tuple[int, int]:
-    """Its size, and that of the blocks it is read in."""
+    """Return the vocabulary's size, and the size of the blocks that it is read in."""
     return logits.shape[1], min(_VOCABULARY_BLOCK, next_power_of_2(logits.shape[1]))
 
 

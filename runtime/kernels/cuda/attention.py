@@ -1,4 +1,4 @@
-"""Paged attention in Triton, for prefill, decode and verification rows alike."""
+"""This paged attention in Triton serves prefill, decode and verification rows alike."""
 
 import triton
 import triton.language as tl
@@ -28,7 +28,7 @@ def attend(  # type: ignore[no-untyped-def]
     LANES: tl.constexpr,
     KEYS: tl.constexpr,
 ):
-    """Grid: tiles, KV heads, splits of the context. `cache` starts at this layer.
+    """The grid is tiles by KV heads by splits of the context. `cache` starts at this layer.
 
     A tile is LANES // GROUP rows of one entry, with every query head of one group. Entry e's tiles
     begin at starts[e] // rows + e, which needs no count from the host and wastes at most one each.
@@ -92,7 +92,7 @@ def attend(  # type: ignore[no-untyped-def]
 def merge(  # type: ignore[no-untyped-def]
     out, parts, log_sums, splits, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, SPLITS: tl.constexpr
 ):
-    """Grid: rows times heads. Joins the splits that `attend` left apart."""
+    """Join the splits that `attend` left apart. The grid is rows times heads."""
     vector = tl.program_id(0).to(tl.int64)
     split, dimension = tl.arange(0, SPLITS), tl.arange(0, SIZE_BLOCK)
     part = vector * splits + split

@@ -1,4 +1,4 @@
-"""Triton kernels that treat each row by itself: normalisation, RoPE and the gated activation."""
+"""These Triton kernels treat each row by itself: normalisation, RoPE and the gated activation."""
 
 import triton
 import triton.language as tl
@@ -8,7 +8,7 @@ import triton.language as tl
 def add_rms_norm(  # type: ignore[no-untyped-def]
     out, residual, update, weight, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ADD: tl.constexpr
 ):
-    """Grid: rows."""
+    """The grid is rows."""
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + column
@@ -23,7 +23,7 @@ def add_rms_norm(  # type: ignore[no-untyped-def]
 
 @triton.jit
 def gated(out, gate_up, WIDTH: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
-    """Grid: rows, blocks of columns."""
+    """The grid is rows by blocks of columns."""
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < WIDTH
@@ -49,7 +49,7 @@ def rope_store(  # type: ignore[no-untyped-def]
     PAGE: tl.constexpr,
     NORM: tl.constexpr,
 ):
-    """Grid: rows, query heads then key heads. `cache` starts at this layer."""
+    """The grid is rows by heads, the query heads first. `cache` starts at this layer."""
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     index = tl.arange(0, HALF_BLOCK)
     inside = index < SIZE // 2

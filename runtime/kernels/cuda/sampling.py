@@ -1,4 +1,7 @@
-"""Sampling and verification over the vocabulary in Triton. Logits are read as they are stored."""
+"""These Triton kernels sample and verify over the vocabulary.
+
+They read logits as they are stored.
+"""
 
 import triton
 import triton.language as tl
@@ -63,7 +66,7 @@ def pick_in_block(  # type: ignore[no-untyped-def]
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """Grid: rows, blocks of the vocabulary."""
+    """The grid is rows by blocks of the vocabulary."""
     row, token = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     score = _load(logits, row, token, VOCABULARY)
     score = tl.where(score < tl.load(cutoff + row), float("-inf"), score)
@@ -89,7 +92,7 @@ def pick_residual_in_block(  # type: ignore[no-untyped-def]
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """Grid: rows, blocks of the vocabulary."""
+    """The grid is rows by blocks of the vocabulary."""
     row, token = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     target_score = _scaled(target, temperature, target_cutoff, row, token, VOCABULARY)
     draft_score = _scaled(draft, temperature, draft_cutoff, row, token, VOCABULARY)
@@ -102,7 +105,7 @@ def pick_residual_in_block(  # type: ignore[no-untyped-def]
 
 @triton.jit
 def choose(picks, scores, tokens, PARTS: tl.constexpr, PARTS_BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
-    """Grid: rows. The best of the blocks' winners."""
+    """Pick the best of the blocks' winners. The grid is rows."""
     row, part = tl.program_id(0), tl.arange(0, PARTS_BLOCK)
     score = tl.load(scores + row * PARTS + part, part < PARTS, float("-inf"))
     best, index = tl.max(score, 0, return_indices=True)
@@ -114,7 +117,7 @@ def choose(picks, scores, tokens, PARTS: tl.constexpr, PARTS_BLOCK: tl.constexpr
 def log_mass_in_block(  # type: ignore[no-untyped-def]
     out, logits, temperature, cutoff, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr
 ):
-    """Grid: rows, blocks of the vocabulary."""
+    """The grid is rows by blocks of the vocabulary."""
     row, token = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     score = _scaled(logits, temperature, cutoff, row, token, VOCABULARY)
     top = tl.maximum(tl.max(score), -1e30)
@@ -124,7 +127,7 @@ def log_mass_in_block(  # type: ignore[no-untyped-def]
 
 @triton.jit
 def _from_key(key):  # type: ignore[no-untyped-def]
-    """The float whose place among all floats, from the lowest, is `key` (int64, below 2**32)."""
+    """Return the float whose place among all floats is `key`, an int64 below 2**32."""
     signed = (key - 2147483648).to(tl.int32)
     return tl.where(signed < 0, signed ^ 2147483647, signed).to(tl.float32, bitcast=True)
 
@@ -140,7 +143,7 @@ def _weigh(  # type: ignore[no-untyped-def]
     BLOCK: tl.constexpr,
     COUNT: tl.constexpr,
 ):
-    """The number, or else the weight, of the tokens whose logit reaches `floor`."""
+    """Return the number, or else the weight, of the tokens whose logit reaches `floor`."""
     sums = tl.zeros([BLOCK], tl.float32)
     for low in range(0, VOCABULARY, BLOCK):
         x = _load(logits, row, low + tl.arange(0, BLOCK), VOCABULARY)
@@ -160,7 +163,7 @@ def _highest_floor(  # type: ignore[no-untyped-def]
     BITS: tl.constexpr,
     COUNT: tl.constexpr,
 ):
-    """The highest floor that keeps `wanted`, bit by bit, so that nothing is sorted."""
+    """Find the highest floor that keeps `wanted`, bit by bit, so that nothing is sorted."""
     key, bit = tl.full([], 0, tl.int64), tl.full([], 2147483648, tl.int64)
     for _ in range(BITS):
         floor = _from_key(key + bit)
@@ -174,7 +177,7 @@ def _highest_floor(  # type: ignore[no-untyped-def]
 def cutoff(  # type: ignore[no-untyped-def]
     out, logits, settings, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr, BITS: tl.constexpr
 ):
-    """Grid: rows. BITS is how many leading bits of an fp32 the logits' type can set."""
+    """The grid is rows. BITS is how many leading bits of an fp32 the logits' type can set."""
     row = tl.program_id(0)
     heat, top_k = tl.load(settings + 4 * row), tl.load(settings + 4 * row + 1)
     top_p, min_p = tl.load(settings + 4 * row + 2), tl.load(settings + 4 * row + 3)

@@ -1,1 +1,1 @@
-"""Everything that the tuner does on the built-in runtime. Only this package imports torch."""
+"""This backend runs a study on the built-in runtime. No other part of the tuner imports torch."""

@@ -1,4 +1,4 @@
-"""Whether speculation changed an answer, and if so whether rounding explains it."""
+"""This module checks whether speculation changed an answer, and whether rounding explains that."""
 
 from collections.abc import Sequence
 
@@ -23,7 +23,7 @@ def compare(
     plain: list[int],
     speculated: list[int],
 ) -> Difference | None:
-    """The first difference, with the target's margin there. Later tokens follow from it."""
+    """Return the first difference with the target's margin there, or None if there is none."""
     if plain == speculated:
         return None
     position = common_length(plain, speculated)
@@ -37,7 +37,10 @@ def compare(
 
 
 def _margin(engine: Engine, request: Request, plain: list[int], other: int) -> tuple[float, float]:
-    """How far the logits would have to move for `other` to replace the last token of `plain`."""
+    """Return how far the logits must move for `other` to replace the last token of `plain`.
+
+    Also return how far rounding could move them.
+    """
     target, params = engine.library.target, request.params
     request.tokens += plain
     ((rows, seeds, positions),) = teacher_force(

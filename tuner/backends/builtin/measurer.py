@@ -1,4 +1,4 @@
-"""Measures candidates on one loaded engine, which changes config without a restart."""
+"""The finalists are measured on one loaded engine, which changes config without a restart."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -36,7 +36,7 @@ class BuiltinMeasurer:
             raise FinalistError(str(error)) from error
 
     def finish(self, worker: "BuiltinWorker", rounds: list[Round]) -> None:
-        """Also keep the timings of their steps, which correct the cost model."""
+        """Compare the rounds' answers, and keep their step timings to correct the cost model."""
         measurements, finalists = self._measurements, self._measurements.finalists
         checks = [
             (index, self._compare(worker, each, plain, index))

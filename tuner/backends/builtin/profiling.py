@@ -1,4 +1,4 @@
-"""Times real steps over rows, context length and head passes, for the cost model."""
+"""This module times real steps over rows, context length and head passes, for the cost model."""
 
 from collections.abc import Iterable, Iterator
 from statistics import median
@@ -17,7 +17,7 @@ _BATCHES = (1, 4, 16, 64)
 
 
 def profile(engine: Engine, params: SamplingParams) -> list[Timing]:
-    """The target's timings, or the draft's if the idle `engine` has a draft model."""
+    """Time the idle engine's draft model if it has one, and otherwise its target."""
     capacity, config = engine.scheduler.capacity, engine.config
     drafting = config.proposer.needs_kv
     context = min(capacity.context, capacity.draft_context) if drafting else capacity.context
@@ -81,7 +81,7 @@ def _time_series(
 
 
 def _zero_blocks(engine: Engine, blocks: int) -> None:
-    """Memory never written reads faster than real KV does, and stale bytes may be denormals."""
+    """Write the blocks, since untouched memory reads too fast and stale bytes may be denormal."""
     config, library = engine.config, engine.library
     block_bytes, start = library.target.footprint.block_bytes, 0
     if config.proposer.needs_kv:

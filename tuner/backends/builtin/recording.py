@@ -18,7 +18,7 @@ from tuner.workload.corpus import Prompt
 
 
 def record_answers(engine: Engine, prompts: list[Prompt], tail: int) -> list[Answer]:
-    """In one batch. An answer that stops early is then continued for `tail` tokens."""
+    """Answer all prompts in one batch, and continue each early stop for `tail` tokens."""
     asked = [
         prompt.params.replace(logprobs=0, logprobs_mode="processed_logprobs")
         if prompt.params.temperature

@@ -1,4 +1,4 @@
-"""One loaded engine that records, profiles and measures every config of a study."""
+"""A worker holds one loaded engine, which records, profiles and measures every config."""
 
 import gc
 import time
@@ -42,7 +42,7 @@ def describe_hardware(device: torch.device) -> str:
 
 
 class BuiltinWorker:
-    """Making one checks every model; `fetch` downloads the weights, and `load` reads them."""
+    """The constructor checks every model. `fetch` downloads the weights, and `load` reads them."""
 
     name = LOCAL
 
@@ -75,7 +75,7 @@ class BuiltinWorker:
             self.library.fetch(name)
 
     def load(self) -> Self:
-        """Also settles `base`'s memory."""
+        """Load the models, and settle `base.memory` if the study left it open."""
         library, deployment = self.library, self.library.deployment
         self.footprints: dict[str, Footprint] = {
             name: library.load(name).footprint for name in (self.base.target, *self._drafts)
@@ -97,7 +97,7 @@ class BuiltinWorker:
         self.library.close()
 
     def shard(self, ranks: int) -> None:
-        """The one change of config that needs the target loaded again."""
+        """Load the target again on so many ranks. No other change of config needs that."""
         if ranks != self.library.deployment.tensor_parallel:
             self.close()
             del self.engine
@@ -106,7 +106,7 @@ class BuiltinWorker:
             self.load()
 
     def context(self, verify_chunk: int) -> int:
-        """The longest request that some config without speculation can serve."""
+        """Return the longest request that some config without speculation can serve."""
         plain = self.base.replace(draft=NO_DRAFT, verify_chunk=verify_chunk)
         return divide_memory(plain, self.footprints[self.base.target], None).context
 
@@ -119,7 +119,7 @@ class BuiltinWorker:
         return info, build_corpus(sample, study.workload, self.tokenizer, context, study.seed)
 
     def sizes(self, ranks: int) -> tuple[dict[str, Footprint], bool, bool]:
-        """What replay needs: the models' sizes, and whether steps are padded and overlap."""
+        """Return the models' footprints, and whether steps are padded and whether they overlap."""
         self.shard(ranks)
         return self.footprints, self.padded, self.overlaps
 
@@ -141,7 +141,10 @@ class BuiltinWorker:
         return profiling.profile(self.engine, params)
 
     def measure(self, config: EngineConfig, window: Window) -> Run:
-        """From empty caches. Raises BudgetError if the device has no room for `config`."""
+        """Serve `window` from empty caches.
+
+        Raise BudgetError if `config` does not fit the device.
+        """
         self.shard(config.tensor_parallel)
         engine = self.engine
         if config != engine.config:
@@ -171,7 +174,7 @@ class BuiltinWorker:
         return equality.compare(self.engine, job.tokens, job.params, plain, speculated)
 
     def collect(self) -> Iterable[Metric]:
-        """The metrics of whichever engine is loaded."""
+        """Return the metrics of whichever engine is loaded."""
         return self.engine.metrics.registry.collect() if hasattr(self, "engine") else ()
 
     def take_timings(self) -> list[Timing]:

@@ -1,1 +1,1 @@
-"""Studies on the engines that people already run, through their own files and APIs. No torch."""
+"""This backend runs a study on another engine, through that engine's own file and API."""

@@ -1,4 +1,4 @@
-"""Acceptance from an engine's counters, which is all that an opaque draft shows of itself."""
+"""An external engine shows only counters of acceptance, so replay's record is built from those."""
 
 from collections.abc import Sequence
 from itertools import cycle, islice
@@ -12,7 +12,7 @@ from tuner.replay.acceptance import acceptance_probability
 
 
 def read_counters(reading: Reading, k: int) -> Counters:
-    """What happened in `reading`, where no step drafted more than `k` tokens."""
+    """Return what happened in `reading`, in which no step drafted more than `k` tokens."""
     counters = Counters(
         prompt_tokens=round(reading.count("cache_queries")),
         cached_tokens=round(reading.count("cache_hits")),
@@ -51,11 +51,15 @@ def unread_figures(reading: Reading) -> tuple[str, ...]:
 def synthesize_hits(
     by_accepted: Sequence[int], k: int, lengths: Sequence[int], cut_short: bool
 ) -> list[list[bool]]:
-    """For answers of `lengths`, whether the draft guesses each token, such that drafting `k` would
-    accept runs of just the lengths that were counted. Replay then tells what any smaller k would.
+    """Make up, for each token of answers of `lengths`, whether the draft guesses it.
 
-    The token after a whole run was never guessed, and it is a hit as often as those before it were.
-    So is the token after each answer's last run, if the engine had `cut_short` its draft there.
+    The engine counted how many steps accepted 0, 1, ... `k` tokens. Those steps are shuffled and
+    laid end to end, each as its hits and then a miss. Replay at `k` then gives the same counts, and
+    replay at a smaller k gives a prediction.
+
+    The draft never tried the token after `k` hits. That token is made a hit as often as the ones
+    before it were. The same goes for each answer's last step, if the engine has `cut_short` its
+    draft there.
     """
     rng, counts = np.random.default_rng(0), np.array(by_accepted[: k + 1])
     reached = counts[::-1].cumsum()[::-1]

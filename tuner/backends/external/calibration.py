@@ -1,4 +1,4 @@
-"""Times an engine's steps from outside, by when its chunks arrive."""
+"""This module times an engine's steps from its client, by when their chunks arrive."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -30,8 +30,11 @@ class Calibration:
 
 
 def step_seconds(replies: list[StreamedReply]) -> float | None:
-    """The usual gap between chunks while every request was decoding. Some engines send a step's
-    tokens one by one, so the usual gap is the one that most of the time is spent in."""
+    """Return the usual gap between chunks while every request was decoding.
+
+    Some engines send a step's tokens one by one, so the usual gap is the one that most of the time
+    is spent in.
+    """
     if not all(reply.served for reply in replies):
         return None
     start, end = max(r.times[0] for r in replies), min(r.times[-1] for r in replies)
@@ -58,8 +61,10 @@ class Calibrator:
         self._offsets, self._turns = count(0, 7), cycle(prompts)
 
     def run(self, batch: int, rows: int, request_seconds: float | None) -> Calibration:
-        """For loads of up to `batch` requests, and steps of up to `rows` rows. Without a draft
-        it finds `request_seconds`, and with one it needs that."""
+        """Time steps for up to `batch` requests and up to `rows` rows.
+
+        Without a draft, this also measures `request_seconds`. With a draft, it must be given.
+        """
         timings = list(self._decodes(batch, rows))
         if request_seconds is None:
             quickest = min((timing.seconds[0][1] for timing in timings), default=0)
@@ -111,7 +116,7 @@ class Calibrator:
         return None
 
     def _first_tokens(self, length: int) -> list[float]:
-        """Of prompts that start unlike any other, so that no cache helps."""
+        """Return times to the first token, for prompts that start unlike any in the cache."""
         waits: list[float] = []
         while len(waits) < 5 and sum(waits) < _SLOW_SECONDS * 2:
             start = next(self._offsets) % len(self._text)

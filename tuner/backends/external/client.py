@@ -1,4 +1,4 @@
-"""Sends a window of traffic over the OpenAI API, and times what comes back."""
+"""This client sends a window of traffic over the OpenAI API, and times what comes back."""
 
 import asyncio
 import json
@@ -17,7 +17,7 @@ _STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 
 @dataclass
 class StreamedReply:
-    """Times in seconds from the window's start."""
+    """All times are in seconds from the window's start."""
 
     arrived: float
     times: list[float] = field(default_factory=list)  # of each chunk
@@ -40,7 +40,10 @@ def send(
     concurrency: int | None,
     timeout: float,
 ) -> list[StreamedReply]:
-    """A scheduled request's latency counts from when it was due. Raises if none was served."""
+    """Send the requests, and raise if none is served.
+
+    A scheduled request's latency counts from when it was due.
+    """
     replies = [StreamedReply(arrival) for arrival in arrivals]
     try:
         asyncio.run(_send_all(launch, bodies, replies, concurrency, timeout))

@@ -1,5 +1,8 @@
-"""Whether speculation changed an outside engine's answers. It shows no margins to judge a single
-difference by, and its own answers vary with the batch, so only the rate of differences can tell."""
+"""This module checks whether speculation changed an external engine's answers.
+
+The engine shows no margins to judge a single difference by, and its own answers vary with the
+batch. So only the rate of differences can tell.
+"""
 
 from collections.abc import Iterable
 
@@ -16,13 +19,13 @@ _FALSE_ALARMS = 0.001
 
 
 def _partings(pairs: Iterable[Pair]) -> tuple[list[int], int, int]:
-    """Where answers first differ, how many tokens had the chance to, and how many answers."""
+    """Return where answers first differ, and how many tokens and answers were compared."""
     lengths = [(common_length(*pair), pair[0] != pair[1]) for pair in pairs]
     return [length for length, parted in lengths if parted], sum(map(sum, lengths)), len(lengths)
 
 
 def compare(speculated: Iterable[Pair], baselines: Iterable[Pair]) -> Equality:
-    """Each pair holds two answers to one greedy request, the first from the first baseline."""
+    """Compare the rates of difference. Each pair holds two answers to one greedy request."""
     usual, usual_tokens, _ = _partings(baselines)
     positions, tokens, answers = _partings(speculated)
     allowed = max(2 * len(usual) / max(usual_tokens, 1), _ROUNDING_RATE)

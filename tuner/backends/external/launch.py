@@ -1,4 +1,4 @@
-"""One run of an engine's server: started on loopback from its file, and ended with its children."""
+"""A launch starts an engine's server on loopback from its file, and ends it with its children."""
 
 import os
 import re
@@ -41,7 +41,7 @@ class Launch:
     def __init__(
         self, settings: EngineSettings, base: BaseFile, text: str, tick: Callable[[], None]
     ) -> None:
-        """Returns at once. `tick` is called while anything is waited for."""
+        """Start the server, and return at once. `tick` is called during every later wait."""
         self.adapter, self.text, self.options = base.adapter, text, base.options(text)
         self._settings, self._tick, self._stack = settings, tick, ExitStack()
         self._devices = visible_devices(settings)
@@ -100,7 +100,7 @@ class Launch:
             raise LaunchError(f"it ended with status {status}: {_cause(self.log())}")
 
     def ask(self, path: str, body: Any = None) -> Any:
-        """Raises HTTPStatusError if it refuses."""
+        """Return the server's reply, or raise HTTPStatusError if it refuses."""
         try:
             reply = self._client.request("GET" if body is None else "POST", path, json=body)
         except httpx.TransportError as error:
@@ -110,7 +110,7 @@ class Launch:
         return reply.text if path == "/metrics" else reply.json()
 
     def log(self) -> str:
-        """Its start and its end, if it is long."""
+        """Return the server's log, or only its start and its end if it is long."""
         half = _KEPT_LOG_BYTES // 2
         with self._log.open("rb") as file:
             start = file.read(half)
@@ -119,7 +119,7 @@ class Launch:
         return re.sub(r"\x1b\[[0-9;]*m", "", text)
 
     def close(self) -> None:
-        """Returns when its devices have given its memory back."""
+        """End the server, and wait until its devices have freed its memory."""
         self._stack.close()
         end = time.monotonic() + self._settings.timeout
         while self._idle_mib and time.monotonic() < end:
@@ -130,7 +130,7 @@ class Launch:
 
 
 def _cause(log: str) -> str:
-    """The first exception is the cause; those after it only say that start-up failed."""
+    """Return the log's first exception. Those after it only say that start-up failed."""
     found = re.findall(r"\b\w*(?:Error|Exception): .+", log)
     found = found or re.findall(r".*(?:error|failed).*", log, re.IGNORECASE)
     found = found or log.strip().splitlines()[-1:] or ["it printed nothing"]

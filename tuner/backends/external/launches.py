@@ -1,4 +1,4 @@
-"""Runs work on a launched engine, and keeps each launch's file and log in the study folder."""
+"""This module runs work on a launched engine, and keeps each launch's file and log."""
 
 import re
 import time
@@ -35,9 +35,10 @@ class Launches:
         flags: Options,
         work: Callable[[ServerInfo], T],
     ) -> T:
-        """An engine that is up with the same file is used again. A LaunchError names the log.
+        """Call `work` while the engine runs `config`. An engine with the same file is used again.
 
-        A launch may fail for a passing reason, such as a taken port, so it gets a second try.
+        A launch may fail for a passing reason, such as a taken port, so it gets a second try. A
+        LaunchError names the log.
         """
         try:
             return self._try(worker, config, flags, work)

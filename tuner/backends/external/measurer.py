@@ -1,4 +1,4 @@
-"""Measures candidates on an outside engine, with a launch for each."""
+"""The finalists are measured on an external engine, with a launch for each."""
 
 import math
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from tuner.workload.corpus import Prompt
 from tuner.workload.runs import Run
 from tuner.workload.windows import Window
 
-_LEAST_LAUNCHES = 3  # Every run may measure one candidate between two baselines.
+_LEAST_LAUNCHES = 3  # Every run may measure one finalist between two baselines.
 _ENOUGH_STEPS = 100  # to be sure that an engine which drafts nothing is not just out of matches
 
 
@@ -44,7 +44,8 @@ class ExternalMeasurer:
         return self._limit - self._used
 
     def run(self, worker: ExternalWorker, index: int, work: Callable[[Serve], T]) -> T:
-        """Each call has a launch of its own, so that all candidates start from the same caches."""
+        """Launch the engine anew, so that all finalists start from the same caches, and call
+        `work`."""
         finalist, runs = self._measurements.finalists[index], list[Run]()
         config, workload = finalist.config, self._traffic.study.workload
 
@@ -71,7 +72,7 @@ class ExternalMeasurer:
         return self._launches.run(worker, config, finalist.flags, launched)
 
     def finish(self, worker: ExternalWorker, rounds: list[Round]) -> None:
-        """Compare each with the baseline that has its flags, since a flag may change answers."""
+        """Compare answers with the baseline that has the same flags, as a flag may change them."""
         finalists, rounds = self._measurements.finalists, self._measurements.rounds + rounds
         usual = self._pairs([(each.number, each.runs[0], each.closing) for each in rounds])
         plain = [i for i, each in enumerate(finalists) if not (each.speculates or each.failure)]

@@ -1,4 +1,4 @@
-"""An external engine shows only counters and the arrival of chunks, so its profile rests on those."""
+"""An external engine's profile rests on its counters, and on when its chunks arrive."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""From a study to the file that every launch inherits, and to what its engine can search."""
+"""This module finds the file that every launch inherits, and the knobs that can be searched."""
 
 import json
 import shutil
@@ -22,7 +22,7 @@ _USUAL_KS = tuple(range(1, 9))
 
 
 def base_file(study: Study) -> BaseFile:
-    """Refuses whatever can be seen to be wrong without a launch."""
+    """Return the study's base file, or refuse whatever is seen to be wrong without a launch."""
     settings, adapter = study.engine, LAUNCHABLE[study.engine.name]
     base = BaseFile(adapter.name, "")
     configs = {name: _model_config(name, base) for name in (study.target, *study.drafts)}
@@ -84,7 +84,10 @@ def _users(study: Study, adapter: Launchable, base: BaseFile) -> Options:
 
 
 def _model_config(name: str, base: BaseFile) -> Options:
-    """Notes its revision. Engines take sources that we cannot read, so this may learn nothing."""
+    """Return a model's config, and note its revision in `base`.
+
+    Engines take sources that we cannot read, so the config may be empty.
+    """
     model = proposer_for(name).model
     failures = OSError, ValueError, errors.HTTPError, errors.EntryNotFoundError
     with suppress(*failures):
@@ -110,7 +113,7 @@ def local_files(study: Study) -> list[tuple[str, int, int]]:
 
 
 def restrict_search(study: Study, base: BaseFile, server: ServerInfo) -> tuple[Study, list[str]]:
-    """`study` with only what its engine can do, and notes on what that left out."""
+    """Return `study` with only what its engine can do, and notes on what was left out."""
     adapter, search, usual = base.adapter, study.search, SearchSettings()
     own_draft, own_k = base.drafting
 

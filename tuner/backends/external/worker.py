@@ -1,4 +1,4 @@
-"""One engine at a time on this worker's devices, and all that a study asks of it."""
+"""A worker runs one engine at a time on its devices, and does all that a study asks of it."""
 
 import sys
 import time
@@ -68,7 +68,7 @@ class ExternalWorker:
         return self._launch is not None and self._launch.text == text
 
     def start(self, base: BaseFile, text: str) -> ServerInfo:
-        """From the file `text`, unless that is running already."""
+        """Start the engine from the file `text`, unless it is running from that already."""
         if not self.runs(text):
             self.close()
             launch = self._launch = Launch(self._settings, base, text, self.tick)
@@ -98,7 +98,10 @@ class ExternalWorker:
             raise LaunchError(f"it would not read a prompt: {error.response.text[:200]}") from error
 
     def warm_up(self, prompts: list[Prompt], batch: int) -> None:
-        """An engine's first steps of each shape are slow. These also cache the shared prefix."""
+        """Send short requests, since an engine's first steps are slow.
+
+        They cache the shared prefix.
+        """
         for size in {1, min(batch, len(prompts))}:
             jobs = [
                 Job(0, each.tokens, each.params.replace(max_tokens=most, min_tokens=0), 0, None)

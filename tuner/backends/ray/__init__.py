@@ -1,1 +1,1 @@
-"""Studies on a Ray cluster. Ray is an extra, so it is imported only when asked for."""
+"""This package runs any backend's workers on a Ray cluster. Ray is imported only when asked for."""

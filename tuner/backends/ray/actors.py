@@ -1,5 +1,8 @@
-"""Workers on a Ray cluster. The study's code runs here, on the driver, in a thread for each worker,
-and only calls to a testbed travel. So workers read and write no file of the study."""
+"""Each Ray actor holds one worker.
+
+The study's code runs on the driver, in a thread for each worker, and only its calls to that worker
+travel. So workers read and write no file of the study.
+"""
 
 import os
 import socket
@@ -28,8 +31,11 @@ class _WorkerLostError(Exception):
 
 class Actor:
     def claim(self, cores: int) -> str:
-        """Ray counts cores but assigns none. A core is ours while we hold a name for it, which
-        every worker on this machine sees and the kernel frees when we end. Returns our name."""
+        """Pin this actor to cores of its own, and return a name for it.
+
+        Ray counts cores but assigns none. So a core is ours while we hold an abstract socket named
+        after it, which every worker on this machine sees and the kernel frees when we end.
+        """
         self._claims: dict[int, socket.socket] = {}
         for core in sorted(os.sched_getaffinity(0)):
             if len(self._claims) < cores:
@@ -54,7 +60,10 @@ class Actor:
         return self._worker.hardware
 
     def run(self, method: str, *arguments: Any) -> Any:
-        """An error for the user comes back as it is, without Ray's traceback around it."""
+        """Call a method.
+
+        An error for the user is returned, so that Ray wraps no traceback around it.
+        """
         try:
             owner = self if method in ("claim", "open") else self._worker
             return getattr(owner, method)(*arguments)
@@ -63,7 +72,7 @@ class Actor:
 
 
 class _Remote:
-    """Stands for a testbed. While it waits for an answer, the other threads have their turn."""
+    """This stands for a worker. While it waits for an answer, the other threads have their turn."""
 
     name = hardware = ""
 
@@ -100,7 +109,10 @@ class RayWorkerPool(WorkerPool[Any]):
         return len(self._remotes)
 
     def open(self, cores: int, make: Callable[[], Any]) -> None:
-        """Keeps the largest group with like hardware, so that no figure pools two kinds."""
+        """Start the workers, and keep the largest group with like hardware.
+
+        That way no figure pools two kinds.
+        """
         groups = defaultdict(list)
 
         def start(remote: _Remote) -> None:

@@ -1,4 +1,4 @@
-"""Joining a Ray cluster or starting one, and placing the workers on it."""
+"""This module joins a Ray cluster or starts one, and places the workers on it."""
 
 import logging
 import os
@@ -18,9 +18,11 @@ _PLACEMENT_SECONDS = 60
 
 
 def isolated_environment(home: Path) -> dict[str, str]:
-    """The environment for a Ray that serves only us, on loopback, and calls nothing outside. Even
-    with usage reports off, a head asks the clouds' metadata services where it is, unless it finds
-    a launcher's file in its home folder."""
+    """Return the environment for a Ray that serves only us and calls nothing outside.
+
+    Even with usage reports off, a head asks the clouds' metadata services where it is, unless it
+    finds a launcher's file in its home folder.
+    """
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     return {
         "HOME": str(home),
@@ -34,7 +36,7 @@ def isolated_environment(home: Path) -> dict[str, str]:
 def worker_shape(
     nodes: list[dict[str, float]], wanted: ClusterSettings, ranks: int
 ) -> ClusterSettings:
-    """A worker takes a GPU for each rank and its part of a node's cores; with no GPU, a node."""
+    """Give each worker a GPU for each rank and its share of cores, or with no GPU a node."""
     cards = [node for node in nodes if node.get("GPU", 0) >= (wanted.gpus or ranks)]
     gpus = wanted.gpus
     if gpus is None:
@@ -56,7 +58,7 @@ def ray_workers(
     make: Callable[[], Any],
     tick: Callable[[], None],
 ) -> Iterator[WorkerPool]:
-    """`make` gives a worker its testbed. The workers end with this process, however it ends."""
+    """Yield workers that `make` builds. They end with this process, however it ends."""
     with ExitStack() as stack:
         ray = _start_local(stack) if address == "local" else _join(address)
         stack.callback(ray.shutdown)

@@ -1,6 +1,6 @@
-"""What each lever is worth, and how well replay predicts it.
+"""This measures what each knob is worth, and how well replay predicts it.
 
-python -m experiments.benchmarks.levers --prompts FILE [--repeats N]
+python -m experiments.benchmarks.knobs --prompts FILE [--repeats N]
 """
 
 import argparse
@@ -37,7 +37,7 @@ EDITS = [
 
 
 def useless_draft(folder: Path) -> str:
-    """The draft's shape and tokenizer, with random weights."""
+    """Save a model with the draft's shape and tokenizer, and random weights."""
     source = Checkpoint(DRAFT).folder
     for file in source.glob("*.json"):
         shutil.copyfile(file, folder / file.name)
