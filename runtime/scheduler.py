@@ -1,5 +1,4 @@
-"""The scheduler batches continuously: it picks each step's requests and blocks, and commits
-results.
+"""The scheduler picks each step's requests and their blocks, and commits the step's output.
 
 It sees time and models only through its clock and executor, so replay drives this same code.
 """

@@ -97,8 +97,7 @@ class Kernels(Protocol):
         """
 
     def pick(self, rows: Distribution, seeds: Tensor, positions: Tensor) -> Tensor:
-        """Return each row's best token after Gumbel noise, as int32, or NAN_TOKEN if it holds a
-        NaN."""
+        """Return each row's best token after Gumbel noise, as int32. A NaN gives NAN_TOKEN."""
 
     def log_mass(self, rows: Distribution) -> Tensor:
         """Return the log of each row's normaliser. Temperatures must be above 0."""

@@ -1,5 +1,4 @@
-"""The verifier turns the target's hidden states into accepted tokens, a chunk of requests at a
-time."""
+"""The verifier turns the target's hidden states into accepted tokens, chunk by chunk."""
 
 from itertools import pairwise
 from typing import NamedTuple

@@ -1,5 +1,4 @@
-"""This module has intervals for a speedup, bounds for a proportion, and the plan for repeated
-looks.
+"""This module has intervals for a speedup, bounds for a proportion, and the plan of looks.
 
 A speedup is handled as its logarithm. A table is an array [rounds, loads, 2], whose last axis holds
 two sums. Their ratio is the objective, turned so that higher is better.

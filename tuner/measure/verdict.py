@@ -148,8 +148,7 @@ class Analysis:
         return not equal and speedup.centre + speedup.half_width(_UNLIKELY) > _EQUALS
 
     def _may_gain(self, alpha: float, scale: float = 1) -> list[int]:
-        """Return the other speculative finalists that may yet prove clearly faster than the
-        baseline."""
+        """Return the other speculative finalists that may yet clearly beat the baseline."""
         if self.baseline is None or not self.speedup or self.speedup.centre > math.log(1 + CLOSE):
             return []
         rivals = (

@@ -78,8 +78,7 @@ class Predictor:
         return self._variants.get(key) or replace(self, study=study)
 
     def windows(self, load: Load, size: int | None = None) -> list[Window]:
-        """Return enough windows to use every recorded prompt, and to estimate the SLO's
-        percentiles."""
+        """Return enough windows to use every recorded prompt and to estimate each percentile."""
         if (load, size) not in self._windows:
             study, prompts = self.study, self.simulator.record.prompts
             length = size or study.workload.requests or self._steady_size(load)

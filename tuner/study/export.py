@@ -1,5 +1,4 @@
-"""The export phase writes a run's result into the study folder, unless that would lose a better
-one."""
+"""The export phase writes a run's result, unless that would replace a better one."""
 
 from importlib.metadata import version
 from typing import NamedTuple

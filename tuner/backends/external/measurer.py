@@ -44,8 +44,7 @@ class ExternalMeasurer:
         return self._limit - self._used
 
     def run(self, worker: ExternalWorker, index: int, work: Callable[[Serve], T]) -> T:
-        """Launch the engine anew, so that all finalists start from the same caches, and call
-        `work`."""
+        """Call `work` in a new launch, so that all finalists start from the same caches."""
         finalist, runs = self._measurements.finalists[index], list[Run]()
         config, workload = finalist.config, self._traffic.study.workload
 
