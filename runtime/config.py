@@ -17,6 +17,7 @@ FORMAT_VERSION = 1
 MAIN_KNOBS = ("draft", "k", "prefill_chunk", "verify_chunk", "draft_kv_share")
 # A config file lists these only where they differ from their defaults.
 EXTRA_KNOBS = ("verification", "tree_depth", "copy_from")
+KNOBS = (*MAIN_KNOBS, *EXTRA_KNOBS, "tensor_parallel")
 
 _DTYPE_SPELLINGS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
 _K_FORMS = (

@@ -57,6 +57,7 @@ def actors(node):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(core_count() < 2, reason="needs a core for each node")
 def test_losing_a_worker_and_then_the_driver_loses_no_round(toys, storage, tuner, tmp_path):
     # A percentile that so few requests cannot prove keeps it measuring for all of its rounds.

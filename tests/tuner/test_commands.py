@@ -110,6 +110,7 @@ def test_a_study_of_a_trace_and_a_rate_with_two_objectives(study_file, tmp_path,
     assert "1 of the 301 requests in t.csv do not fit" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_kill_resume_ctrl_c_and_a_second_run(study_file, tmp_path, tuner):
     out, port = tmp_path / "out", free_port()
     path = study_file(search={"trials": 60, "rounds": 1000}, slo={"e2e_p99.9": "1h"})

@@ -111,6 +111,7 @@ def test_a_study_tunes_the_users_file_and_keeps_its_secret(study_file, toys, tmp
     assert StudyFolder(out).result().winner.rounds == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variable", "value", "same_study"), [("VERSION", "0.33.0", False), ("SLOWDOWN", "2", True)]
 )
@@ -149,6 +150,7 @@ def test_a_launch_that_fails_once_is_tried_again(study_file, tmp_path, monkeypat
     assert "the port is taken" in (tmp_path / "launches/01-no-speculation.log").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "cause", "tries"),
     [("crash", "MemoryError: no room for the draft", 2), ("idle", "it drafted nothing", 1)],
@@ -166,6 +168,7 @@ def test_a_launch_that_fails_keeps_its_log_and_is_not_cached(
     assert log.read_text()
 
 
+@pytest.mark.slow
 def test_a_draft_that_failed_is_measured_by_the_next_run(study_file, tmp_path, monkeypatch):
     path, out = study_file({"k": 2}, flags={"step-seconds": 0.01}, launches=4), tmp_path / "out"
     for fault, drafts in (("idle", 0), ("", 1)):
@@ -175,6 +178,7 @@ def test_a_draft_that_failed_is_measured_by_the_next_run(study_file, tmp_path, m
         assert sum(each.speculates for each in finalists) == drafts
 
 
+@pytest.mark.slow
 def test_a_searched_flag_is_measured_and_changed_answers_disqualify(study_file, tmp_path):
     path = study_file({"k": 2}, flags={"fault": "lie", "step-seconds": [0.03, 0]})
     assert run_study(path, tmp_path / "out", RunOptions()) == 1
@@ -184,6 +188,7 @@ def test_a_searched_flag_is_measured_and_changed_answers_disqualify(study_file, 
     assert result.changes == ["- step-seconds: 0.03", "+ step-seconds: 0"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(core_count() < 2, reason="needs a core for each worker")
 def test_each_ray_worker_pairs_the_finalist_with_baselines_of_its_own(study_file, tuner, tmp_path):
     path, folder = study_file({"k": 2}), StudyFolder(tmp_path / "out")

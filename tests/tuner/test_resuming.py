@@ -224,7 +224,7 @@ def test_a_damaged_database_gets_one_line_that_says_what_to_delete(spoil, folder
     assert folder.run({"rounds": 3}).measured_at == first.measured_at
 
 
-@pytest.fixture(params=["builtin", "vllm"])
+@pytest.fixture(params=["builtin", pytest.param("vllm", marks=pytest.mark.slow)])
 def stored(request, toys, tmp_path, monkeypatch):
     """A format 1 folder, on what looks like the machine and the models that made it."""
     path = Path(shutil.copytree(FORMAT_1 / request.param, tmp_path / "out"))

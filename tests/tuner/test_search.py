@@ -118,7 +118,16 @@ def test_a_schedule_that_one_k_equals_is_polished_to_that_k(tmp_path):
     search, shortlist, _ = searched(tmp_path, predictor, 1, batch=2)
     start = search.space.complete({"draft": "d", "k": 7, "busy_from": 2, "busy_k": 3})
     assert search.space.config(start).k == {1: 7, 2: 3}
-    assert search.space.config(shortlist.polish(start, ("draft",))).k == 3
+    assert search.space.config(shortlist.polish(start)).k == 3
+
+
+def test_a_fixed_k_is_polished_even_where_k_auto_leads_the_trials(tmp_path):
+    study = {"workload": {"concurrency": [1, 16], "requests": 16}, "search": {"k": [6, 7, "auto"]}}
+    search, shortlist, _ = searched(tmp_path, world(**study), trials=4, batch=16)
+    tried = list(search.tried.values())
+    assert max(tried, key=shortlist.rank)["k"] == "auto"
+    best = search.space.config(shortlist.finalists(tried, 1)[1])
+    assert (best.k_at(1), best.k_at(16), best.k != "auto") == (7, 0, True)
 
 
 def test_where_speculation_loses_its_finalist_still_drafts(tmp_path):

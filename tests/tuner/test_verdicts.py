@@ -47,7 +47,9 @@ def holds(found):
     return found.wrong <= 0.05 and found.coverage >= 0.93
 
 
-@pytest.mark.parametrize("name", ["rare-fast", "rare-slow", "unreplayed-rare-slow"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("rare-fast", marks=pytest.mark.slow), "rare-slow", "unreplayed-rare-slow"]
+)
 def test_error_rates_hold_where_the_old_rule_fails(name):
     assert holds(rates(SCENARIOS[name], 80))
     assert not holds(rates(SCENARIOS[name], 80, by_naive_rule))

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Final, Literal, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
-from runtime.config import EXTRA_KNOBS, MAIN_KNOBS
+from runtime.config import KNOBS
 from runtime.settings import Lowered, Settings
 from runtime.units import Duration
 
@@ -39,7 +39,7 @@ class EngineTraits:
 
 
 BUILTIN: Final = "builtin"
-_TRAITS = {BUILTIN: EngineTraits((*MAIN_KNOBS, *EXTRA_KNOBS, "tensor_parallel"), 300, False)}
+_TRAITS = {BUILTIN: EngineTraits(KNOBS, 300, False)}
 _USUAL_TRAITS = EngineTraits(("draft", "k", "prefill_chunk"), 1800, True)
 
 

@@ -60,5 +60,5 @@ def new_leaders(search: Search, known: list[Finalist], seconds: float) -> list[K
             violation, merit = shortlist.rank(best)
             margin = violation * _RANKING_CHANGED, merit / _RANKING_CHANGED
             if shortlist.score(best).loads and all(margin > rank for rank in ranks):
-                leaders.append(shortlist.polish(best, fixed=("draft",)))
+                leaders.append(shortlist.polish(best))
     return leaders

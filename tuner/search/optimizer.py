@@ -14,13 +14,13 @@ from typing import Any
 import optuna
 from optuna.distributions import CategoricalDistribution
 from optuna.exceptions import StorageInternalError
-from optuna.samplers import TPESampler
+from optuna.samplers import RandomSampler, TPESampler
 from optuna.storages import RDBStorage
 from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy import URL
 
-from runtime.config import EXTRA_KNOBS, MAIN_KNOBS
+from runtime.config import KNOBS
 from tuner.search.parameters import Parameter
 from tuner.search.predictor import Predictor
 from tuner.search.space import Knobs, Space
@@ -28,7 +28,7 @@ from tuner.search.trials import ATTRIBUTE, parse_trial
 from tuner.storage.database import checking_contents, explaining, sqlite_url
 from tuner.storage.folder import StudyFolder
 
-_LONGEST_WALK = 400
+_MOST_REPEATS = 200  # After so many in a row, the search space is taken to be used up.
 _MOST_SHOWN, _LEADERS, _SAMPLED = 640, 32, 160  # trials that the sampler learns from
 
 
@@ -62,8 +62,8 @@ class Search:
             )
             earlier = self._stored.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
         seed = (study.seed + len(earlier)) % 2**32
-        self._sampler = TPESampler(seed=seed, multivariate=False, constant_liar=False)
-        self._rng = random.Random(seed)
+        self._tpe = TPESampler(seed=seed, multivariate=False, constant_liar=False)
+        self._random, self._rng = RandomSampler(seed), random.Random(seed)
         self._parameters = {name: Parameter(name, values) for name, values in space.values.items()}
         self._distributions = {
             name: distribution
@@ -86,16 +86,19 @@ class Search:
         """Search until `trials` distinct configs are scored, or none is left, or the Unix time
         `deadline` has passed."""
         openings = [knobs for knobs in self._openings() if self._key(knobs) not in self.tried]
-        while len(self.tried) < trials:
+        repeats = 0
+        while len(self.tried) < trials and repeats < _MOST_REPEATS:
             if self._shown > _MOST_SHOWN:
                 self._thin()
+            # TPE soon proposes only configs that it has tried, so each repeat earns a random one.
+            self._live.sampler = self._random if repeats else self._tpe
             trial, knobs = self._ask(openings.pop(0) if openings else None)
             if self._key(knobs) in self.tried:
                 self._live.tell(trial, state=TrialState.FAIL)  # The sampler ignores these.
-                if not (near := self._untried_near(knobs)):
-                    return
-                trial, knobs = self._ask(near)
+                repeats += 1
+                continue
             self._score(trial, knobs)
+            repeats = 0
             on_trial()
             if time.time() >= deadline:
                 return
@@ -137,7 +140,7 @@ class Search:
         return trial
 
     def _show_sampler(self, trials: list[FrozenTrial]) -> None:
-        self._live = optuna.create_study(directions=self._stored.directions, sampler=self._sampler)
+        self._live = optuna.create_study(directions=self._stored.directions, sampler=self._tpe)
         self._live.add_trials(trials)
         self._shown = len(trials)
 
@@ -165,21 +168,11 @@ class Search:
         trial, self._shown = self._live.ask(), self._shown + 1
         return trial, self.space.choose(lambda name: self._parameters[name].suggest(trial))
 
-    def _untried_near(self, knobs: Knobs) -> Knobs | None:
-        for _ in range(_LONGEST_WALK):
-            name = self._rng.choice(list(knobs))
-            knobs = self.space.complete(knobs | {name: self._rng.choice(self.space.values[name])})
-            if self._key(knobs) not in self.tried:
-                return knobs
-        return None
-
     def _score(self, trial: optuna.Trial, knobs: Knobs) -> None:
         config = self.space.config(knobs)
         predicted = self.predictor.predict(config)
         trial.set_constraint("violation", predicted.violation)
-        fields = config.model_dump(
-            mode="json", include={*MAIN_KNOBS, *EXTRA_KNOBS, "tensor_parallel"}
-        )
+        fields = config.model_dump(mode="json", include={*KNOBS})
         trial.set_user_attr(ATTRIBUTE, {"knobs": fields, "score": asdict(predicted)})
         finished = self._live.tell(trial, list(predicted.values.values()))
         with self._storing():

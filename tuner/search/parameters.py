@@ -12,21 +12,19 @@ from optuna.distributions import (
 )
 
 _NUMBER = "number"
-_OFF_AT_ZERO = ("tree_depth", "copy_from", "busy_from", "off_from")
-_LINEAR = ("k", "busy_k", "tree_depth")  # The other ordered knobs are sampled on a log scale.
+_LINEAR = ("k", "busy_k", "tree_depth")  # Other knobs take a log scale, unless they can be 0.
 
 
 class Parameter:
     """This turns one knob's allowed values into Optuna's parameters, and back.
 
-    A sampled number is rounded to the nearest allowed one. If the knob also has values outside
-    their order, such as `k: auto` or a 0 that means off, a categorical `NAME_kind` chooses first.
+    A sampled number is rounded to the nearest allowed one. If the knob also has values that are
+    not numbers, such as `k: auto`, a categorical `NAME_kind` chooses first.
     """
 
     def __init__(self, name: str, values: list[Any]) -> None:
         self._name, self._kind, self._values = name, f"{name}_kind", values
-        numbers = [value for value in values if isinstance(value, int | float)]
-        self._numbers = [value for value in numbers if value or name not in _OFF_AT_ZERO]
+        self._numbers = [value for value in values if isinstance(value, int | float)]
         others = [value for value in values if value not in self._numbers]
         self.distributions: dict[str, BaseDistribution] = {}
         if not self._numbers:

@@ -2,9 +2,10 @@
 
 import math
 import time
+from itertools import islice
 
 from runtime.config import EXTRA_KNOBS, MAIN_KNOBS
-from runtime.proposers.registry import NO_DRAFT
+from runtime.proposers.registry import proposer_for
 from tuner.measure.scoring import Score
 from tuner.search.predictor import Predictor
 from tuner.search.space import NEVER, Knobs, Space
@@ -50,17 +51,17 @@ class Shortlist:
         The speculative ones differ in draft or k. Another draft comes before a second k for the
         leader if it is predicted to reach this share of the leader's merit.
         """
-        ranked = sorted(
-            tried, key=lambda each: (self.drafts_at_load(each), self.rank(each)), reverse=True
-        )
-        leaders: dict[str, Knobs] = {}
+        ranked = sorted(tried, key=self._order, reverse=True)
         # However short the search was, no draft is ruled out without having been replayed.
         defaults = [self._space.complete({"draft": name}) for name in self._space.values["draft"]]
-        for knobs in (*ranked, *defaults):
-            leaders.setdefault(knobs["draft"], knobs)
-        baseline = self.polish(leaders.pop(NO_DRAFT), fixed=("draft",))
-        drafts = [self.polish(knobs, fixed=("draft",)) for knobs in leaders.values()]
-        drafts.sort(key=lambda each: (self.drafts_at_load(each), self.rank(each)), reverse=True)
+        baseline, *starts = sorted(_first_of_each_draft([*ranked, *defaults]), key=_speculates)
+        baseline = self.polish(baseline)
+        if starts:  # The leading draft is polished both with a fixed k and without.
+            draft, fixed = starts[0]["draft"], _has_fixed_k(starts[0])
+            others = (x for x in ranked if x["draft"] == draft and _has_fixed_k(x) != fixed)
+            starts[1:1] = islice(others, 1)
+        polished = sorted(map(self.polish, starts), key=self._order, reverse=True)
+        drafts = _first_of_each_draft(polished)
         chosen = [baseline]
         if drafts:
             best = drafts[0]
@@ -73,21 +74,26 @@ class Shortlist:
             chosen += self._distinct([*near, *other_ks, *drafts])[:count]
         for objective in self._objectives[1:]:
             leader = max(tried, key=lambda knobs: self.rank(knobs, objective))
-            chosen.append(self.polish(leader, ("draft",), objective))
+            chosen.append(self.polish(leader, objective))
         return self._distinct(chosen)
 
-    def polish(self, knobs: Knobs, fixed: tuple[str, ...], objective: str | None = None) -> Knobs:
-        """Improve one knob at a time, then put back every default that costs next to nothing."""
+    def polish(self, knobs: Knobs, objective: str | None = None) -> Knobs:
+        """Improve one knob at a time, then put back every default that costs next to nothing.
+
+        The draft stays, and so does whether k is a number. Only a number can become a tree or a
+        schedule, which may take several changes to overtake `k: auto`.
+        """
         for _ in range(3):
             before = knobs
-            for name in [name for name in self._space.values if name not in fixed]:
-                others = filter(self.drafts_at_load, self._sweep(knobs, name))
+            for name in [name for name in self._space.values if name != "draft"]:
+                swept = filter(self.drafts_at_load, self._sweep(knobs, name))
+                others = (each for each in swept if _has_fixed_k(each) == _has_fixed_k(knobs))
                 knobs = max([knobs, *others], key=lambda each: self.rank(each, objective))
             if knobs == before:
                 break
         violation, merit = self.rank(knobs, objective)
         enough = violation * (1 + _WORTH_A_CHANGE), merit * (1 - _WORTH_A_CHANGE)
-        changes = [{name: self._space.defaults[name]} for name in knobs if name not in fixed]
+        changes = [{name: self._space.defaults[name]} for name in knobs if name != "draft"]
         if "busy_k" in knobs:  # a schedule may do as well with its second k alone
             changes.insert(0, {"k": knobs["busy_k"], "busy_from": NEVER})
         for change in changes:
@@ -102,6 +108,9 @@ class Shortlist:
         extras = [name for name in further if len(self._space.values[name]) > 1]
         effects = [self._effect(knobs, knob) for knob in (*MAIN_KNOBS, *extras)]
         return list(filter(None, effects)) if all(effects) else []
+
+    def _order(self, knobs: Knobs) -> tuple[bool, tuple[float, float]]:
+        return self.drafts_at_load(knobs), self.rank(knobs)
 
     def _effect(self, knobs: Knobs, knob: str) -> KnobEffect | None:
         if knob not in knobs:
@@ -129,3 +138,18 @@ class Shortlist:
             if loads := self.score(knobs).loads:
                 kept.setdefault(f"{knobs['draft']} {loads}", knobs)
         return list(kept.values())
+
+
+def _has_fixed_k(knobs: Knobs) -> bool:
+    return isinstance(knobs.get("k"), int)
+
+
+def _speculates(knobs: Knobs) -> bool:
+    return proposer_for(knobs["draft"]).speculates
+
+
+def _first_of_each_draft(configs: list[Knobs]) -> list[Knobs]:
+    firsts: dict[str, Knobs] = {}
+    for knobs in configs:
+        firsts.setdefault(knobs["draft"], knobs)
+    return list(firsts.values())
