@@ -1,4 +1,4 @@
-"""This compares the search with plain TPE and with each of its parts left out, in the same time.
+"""This compares the search with plain TPE and with itself without polishing, in the same time.
 
     python -m experiments.benchmarks.search STUDY_DIR ... [--seeds N] [--trials N]
 
@@ -34,12 +34,7 @@ LOADS: dict[str, dict[str, Any]] = {
 }
 
 
-class Unthinned(Search):
-    def _thin(self) -> None:
-        """Keep every trial."""
-
-
-class PlainTpe(Unthinned):
+class PlainTpe(Search):
     def run(self, trials: int, deadline: float = math.inf, on_trial: Any = None) -> None:
         """Start from the same openings, and then take whatever TPE proposes."""
         openings = self._openings()
@@ -55,7 +50,6 @@ class PlainTpe(Unthinned):
 
 METHODS: dict[str, type[Search]] = {
     "no polishing": Search,
-    "no polishing or thinning": Unthinned,
     "plain TPE": PlainTpe,
 }
 
@@ -88,9 +82,9 @@ def find(
     return Found(0 if violation else merit, len(tried), time.time() - start)
 
 
-def compare(trials: int, methods: list[str], case: tuple[Path, str, int]) -> dict[str, Found]:
+def compare(trials: int, case: tuple[Path, str, int]) -> dict[str, Found]:
     whole = find(*case, Search, trials, None)
-    others = {name: find(*case, METHODS[name], trials, whole.seconds) for name in methods}
+    others = {name: find(*case, METHODS[name], trials, whole.seconds) for name in METHODS}
     return {"the whole search": whole, **others}
 
 
@@ -99,12 +93,10 @@ def main() -> None:
     parser.add_argument("studies", type=Path, nargs="+")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--trials", type=int, default=320)
-    parser.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
-    parser.add_argument("--methods", nargs="*", choices=METHODS, default=list(METHODS))
     options = parser.parse_args()
-    cases = list(product(options.studies, options.loads, range(options.seeds)))
+    cases = list(product(options.studies, LOADS, range(options.seeds)))
     with Pool() as pool:
-        results = pool.map(partial(compare, options.trials, options.methods), cases, 1)
+        results = pool.map(partial(compare, options.trials), cases, 1)
     best: dict[tuple[Path, str], float] = defaultdict(float)
     for (study, load, _), result in zip(cases, results, strict=True):
         best[study, load] = max(best[study, load], *(found.merit for found in result.values()))

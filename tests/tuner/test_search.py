@@ -150,12 +150,9 @@ def test_the_slo_is_a_constraint_and_the_baseline_is_tuned_to_meet_it(tmp_path):
     assert shortlist.effects(baseline)[2].decides_feasibility
 
 
-@pytest.mark.parametrize("most_shown", [640, 8])
-def test_several_objectives_give_a_front_however_few_trials_the_sampler_keeps(
-    most_shown, tmp_path, monkeypatch
-):
-    for name, value in {"_MOST_SHOWN": most_shown, "_LEADERS": 1, "_SAMPLED": 1}.items():
-        monkeypatch.setattr(f"tuner.search.optimizer.{name}", value)
+@pytest.mark.parametrize("tpe_trials", [640, 0])
+def test_several_objectives_give_a_front_from_either_sampler(tpe_trials, tmp_path, monkeypatch):
+    monkeypatch.setattr("tuner.search.optimizer._MOST_TPE_TRIALS", tpe_trials)
     study = {"objective": ["throughput", "latency"], "workload": {"concurrency": 12}}
     search, shortlist, _ = searched(tmp_path, world(prompt_tokens=100, **study))
     front = [shortlist.score(knobs).values for knobs in search.front()]

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import random
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -16,7 +15,6 @@ from optuna.distributions import CategoricalDistribution
 from optuna.exceptions import StorageInternalError
 from optuna.samplers import RandomSampler, TPESampler
 from optuna.storages import RDBStorage
-from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy import URL
 
@@ -29,7 +27,9 @@ from tuner.storage.database import checking_contents, explaining, sqlite_url
 from tuner.storage.folder import StudyFolder
 
 _MOST_REPEATS = 200  # After so many in a row, the search space is taken to be used up.
-_MOST_SHOWN, _LEADERS, _SAMPLED = 640, 32, 160  # trials that the sampler learns from
+# TPE reads all earlier trials for every choice, so a long search would take quadratic time. It has
+# long since settled by this many configs, and any further ones are drawn at random.
+_MOST_TPE_TRIALS = 640
 
 
 class Search:
@@ -63,7 +63,8 @@ class Search:
             earlier = self._stored.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
         seed = (study.seed + len(earlier)) % 2**32
         self._tpe = TPESampler(seed=seed, multivariate=False, constant_liar=False)
-        self._random, self._rng = RandomSampler(seed), random.Random(seed)
+        self._random = RandomSampler(seed)
+        self._live = optuna.create_study(directions=directions, sampler=self._tpe)
         self._parameters = {name: Parameter(name, values) for name, values in space.values.items()}
         self._distributions = {
             name: distribution
@@ -77,7 +78,7 @@ class Search:
                 for trial in earlier[:1]
             )
             stored = [(trial, self._stored_knobs(trial)) for trial in earlier]
-            self._show_sampler([self._with_knobs(*each) for each in stored])
+            self._live.add_trials([self._with_knobs(*each) for each in stored])
             self.tried = {self._key(knobs): knobs for _, knobs in stored}
 
     def run(
@@ -88,10 +89,9 @@ class Search:
         openings = [knobs for knobs in self._openings() if self._key(knobs) not in self.tried]
         repeats = 0
         while len(self.tried) < trials and repeats < _MOST_REPEATS:
-            if self._shown > _MOST_SHOWN:
-                self._thin()
             # TPE soon proposes only configs that it has tried, so each repeat earns a random one.
-            self._live.sampler = self._random if repeats else self._tpe
+            at_random = repeats or len(self.tried) >= _MOST_TPE_TRIALS
+            self._live.sampler = self._random if at_random else self._tpe
             trial, knobs = self._ask(openings.pop(0) if openings else None)
             if self._key(knobs) in self.tried:
                 self._live.tell(trial, state=TrialState.FAIL)  # The sampler ignores these.
@@ -139,22 +139,6 @@ class Search:
             trial.distributions = {name: self._distributions[name] for name in trial.params}
         return trial
 
-    def _show_sampler(self, trials: list[FrozenTrial]) -> None:
-        self._live = optuna.create_study(directions=self._stored.directions, sampler=self._tpe)
-        self._live.add_trials(trials)
-        self._shown = len(trials)
-
-    def _thin(self) -> None:
-        """The sampler reads all its trials for every choice, so a long search would take quadratic
-        time. It keeps the front, the leaders and a sample of the rest."""
-        sign = 1 if self._live.directions[0] == StudyDirection.MINIMIZE else -1
-        trials = self._live.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
-        trials.sort(key=lambda trial: (trial.constraints["violation"], sign * trial.values[0]))
-        front = {tuple(trial.values): trial for trial in self._live.best_trials}
-        rest = self._rng.sample(trials, min(_SAMPLED, len(trials)))
-        kept = {trial.number: trial for trial in (*front.values(), *trials[:_LEADERS], *rest)}
-        self._show_sampler([kept[number] for number in sorted(kept)])
-
     def _openings(self) -> list[Knobs]:
         """No speculation, then each draft at each k, with the other knobs at their defaults."""
         values = self.space.values
@@ -165,7 +149,7 @@ class Search:
     def _ask(self, wanted: Knobs | None = None) -> tuple[optuna.Trial, Knobs]:
         if wanted:
             self._live.enqueue_trial(self._encode(wanted))
-        trial, self._shown = self._live.ask(), self._shown + 1
+        trial = self._live.ask()
         return trial, self.space.choose(lambda name: self._parameters[name].suggest(trial))
 
     def _score(self, trial: optuna.Trial, knobs: Knobs) -> None:
