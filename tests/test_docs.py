@@ -29,6 +29,7 @@ def example(page, language):
             "engine.flags",
             {"max-model-len": [2048], "kv-cache-dtype": ["auto", "fp8"]},
         ),
+        ("tutorial.md", Study, "engine.name", "vllm"),
         ("scaling.md", Study, "cluster.workers", 8),
     ],
 )
