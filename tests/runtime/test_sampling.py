@@ -6,8 +6,8 @@ from scipy.stats import chisquare
 
 from experiments.toy_models import END, toy_model
 from runtime import SamplingParams
+from runtime.execution import drafter
 from runtime.kernels import noise
-from runtime.proposers import draft_model
 from runtime.sampling import methods
 from tests.helpers import GREEDY, counted, mixed_params, outputs, prompts
 
@@ -67,7 +67,7 @@ leading_run, ratio_test = methods.leading_run, methods.ratio_test
 BIASES = {
     "coupled accepts too much": ("coupled", methods, "leading_run", accept_the_first),
     "ratio is lenient": ("ratio", methods, "ratio_test", lambda r, u, k: ratio_test(r + 0.4, u, k)),
-    "block reuses the draft's noise": ("block", draft_model, "fork", lambda seeds, *_: seeds),
+    "block reuses the draft's noise": ("block", drafter, "fork", lambda seeds, *_: seeds),
     "block forgets its weights": ("block", methods, "block_log_weights", torch.zeros_like),
 }
 

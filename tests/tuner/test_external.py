@@ -1,7 +1,11 @@
 """Studies on an external engine: whole ones against a stand-in server, and their parts."""
 
+import io
+import shutil
 import sys
 from collections import Counter
+from contextlib import redirect_stdout
+from functools import partial
 
 import numpy as np
 import psutil
@@ -43,20 +47,34 @@ COMMAND = [sys.executable, str(ROOT / "tests/tuner/stand_in.py")]
 KEY = "hunter2-hunter2"
 
 
+def write_study(toys, folder, search=None, **engine):
+    study = {
+        "target": toys.target,
+        "engine": {"name": "vllm", "command": COMMAND, **engine},
+        "workload": {"max_tokens": 24, "record": 6, "requests": 3},
+        "search": {"draft": toys.draft, "k": [1, 2, 4], "prefill_chunk": 256, "rounds": 4}
+        | {"finalists": 1, **(search or {})},
+    }
+    (folder / "study.yaml").write_text(yaml_text(study))
+    return folder / "study.yaml"
+
+
 @pytest.fixture
 def study_file(toys, tmp_path):
-    def write(search=None, **engine):
-        study = {
-            "target": toys.target,
-            "engine": {"name": "vllm", "command": COMMAND, **engine},
-            "workload": {"max_tokens": 24, "record": 6, "requests": 3},
-            "search": {"draft": toys.draft, "k": [1, 2, 4], "prefill_chunk": 256, "rounds": 4}
-            | {"finalists": 1, **(search or {})},
-        }
-        (tmp_path / "study.yaml").write_text(yaml_text(study))
-        return tmp_path / "study.yaml"
+    return partial(write_study, toys, tmp_path)
 
-    return write
+
+@pytest.fixture(scope="module")
+def finished(toys, tmp_path_factory):
+    """This is a study that has run once on a user's own file, with what it printed."""
+    folder = tmp_path_factory.mktemp("finished")
+    (folder / "base.yaml").write_text(
+        f"# Ours.\nmodel: {toys.target}\napi_key: {KEY}\nstep-seconds: 0.03  # why\nport: 9\n"
+    )
+    with redirect_stdout(io.StringIO()) as said:
+        path = write_study(toys, folder, base="base.yaml")
+        assert run_study(path, folder / "out", RunOptions()) == 0
+    return folder, said.getvalue()
 
 
 def children():
@@ -67,14 +85,11 @@ def children():
     ]
 
 
-def test_a_study_tunes_the_users_file_and_keeps_its_secret(study_file, toys, tmp_path, capsys):
-    original = (
-        f"# Ours.\nmodel: {toys.target}\napi_key: {KEY}\nstep-seconds: 0.03  # why\nport: 9\n"
-    )
-    (tmp_path / "base.yaml").write_text(original)
-    path, out = study_file(base="base.yaml"), tmp_path / "out"
-    assert run_study(path, out, RunOptions()) == 0
-    result, said = StudyFolder(out).result(), capsys.readouterr().out
+def test_a_study_tunes_the_users_file_and_keeps_its_secret(finished, toys, tmp_path):
+    folder, said = finished
+    path, out = folder / "study.yaml", folder / "out"
+    result, original = StudyFolder(out).result(), (folder / "base.yaml").read_text()
+    assert "To change in your vllm config" in said
     assert (result.verdict, result.engine, result.launches) == ("speculate", "vllm", 8)
     assert result.speedup_over_current.low > 1
     assert [line.partition(":")[0] for line in result.changes] == ["+ speculative-config"]
@@ -102,12 +117,18 @@ def test_a_study_tunes_the_users_file_and_keeps_its_secret(study_file, toys, tmp
     shown = [report, out / "result.json", out / "progress.json", *out.glob("launches/*.log")]
     assert KEY not in said + "".join(file.read_text() for file in shown)
 
-    # One launch checks the version and the speed. More rounds are measured only when asked for.
+
+@pytest.mark.slow
+def test_a_finished_study_takes_one_launch_and_measures_more_only_when_asked(finished, toys):
+    folder, _ = finished
+    path, out = folder / "study.yaml", shutil.copytree(folder / "out", folder / "again")
+    result = StudyFolder(out).result()
     assert run_study(path, out, RunOptions()) == 0
     again = StudyFolder(out).result()
     assert (again.launches, again.speedup) == (9, result.speedup)
     assert "4 measured rounds from" in " ".join(again.notes)
-    assert run_study(study_file({"rounds": 6}, base="base.yaml"), out, RunOptions()) == 0
+    write_study(toys, folder, {"rounds": 6}, base="base.yaml")
+    assert run_study(path, out, RunOptions()) == 0
     assert StudyFolder(out).result().winner.rounds == 6
 
 

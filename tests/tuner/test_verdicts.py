@@ -48,7 +48,12 @@ def holds(found):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param("rare-fast", marks=pytest.mark.slow), "rare-slow", "unreplayed-rare-slow"]
+    "name",
+    [
+        pytest.param("rare-fast", marks=pytest.mark.slow),
+        pytest.param("rare-slow", marks=pytest.mark.slow),
+        "unreplayed-rare-slow",
+    ],
 )
 def test_error_rates_hold_where_the_old_rule_fails(name):
     assert holds(rates(SCENARIOS[name], 80))
