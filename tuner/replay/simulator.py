@@ -6,15 +6,15 @@ from functools import cache, partial
 from itertools import cycle, islice
 from typing import NamedTuple
 
-from runtime.budget import Capacity, Footprint, divide_memory
+from runtime.budget import Capacity, Footprint
 from runtime.config import EngineConfig
 from runtime.limits import MAX_K
 from runtime.proposers.registry import proposer_for
 from runtime.request import Request
-from runtime.scheduler import Scheduler, SchedulingPolicy
+from runtime.scheduler import Scheduler
 from runtime.step import ScheduledRequest, StepOutput, bucket, verify_chunks
 from tuner.replay.costs import CostModel, describe, steady_load
-from tuner.replay.policy import ExternalPolicy, in_lock_step
+from tuner.replay.policy import ExternalPolicy, ReplayPolicy
 from tuner.replay.record import Record
 from tuner.workload.runs import Run, drive
 from tuner.workload.windows import Job, Window
@@ -39,12 +39,12 @@ class _ReplayState:
 class _Device:
     """The scheduler takes this as both its clock and its executor."""
 
-    def __init__(self, simulator: "Simulator", config: EngineConfig) -> None:
+    def __init__(self, simulator: "Simulator", policy: ReplayPolicy, config: EngineConfig) -> None:
         chunk, padded = config.verify_chunk, simulator.costs.padded
         self._timer = simulator.timer(config.draft, chunk)
         self._tree_runs = partial(simulator.tree_runs, draft=config.draft)
         self._now = self._free_at = 0.0
-        self._config, self._policy = config, simulator.policy
+        self._config, self._policy = config, policy
         self._head_passes = cache(
             lambda ks, entries: len(verify_chunks(ks, chunk, bucket(entries) if padded else 0))
         )
@@ -73,13 +73,10 @@ class _Device:
                     run = (script.chain_runs if scheduled.depth else script.lookup_runs)[start]
                 script.position = start + 1 + (run if run < scheduled.k else scheduled.k)
                 picked.append(script.tokens[start : script.position])
-        load = describe(step)
-        if policy := self._policy:
-            load = in_lock_step(load, self._config, policy.drafts_ahead)
-            factor = policy.correction(self._config, load.entries)
-            draft, score, verify, host = (factor * seconds for seconds in self._timer(load))
-        else:
-            draft, score, verify, host = self._timer(load)
+        load = self._policy.step_load(describe(step), self._config)
+        factor = self._policy.correction(self._config, load.entries)
+        draft, score, verify, host = self._timer(load)
+        draft, score, verify, host = factor * draft, factor * score, factor * verify, factor * host
         self._now += host
         done = self._free_at = max(self._free_at, self._now) + draft + score + verify
 
@@ -106,11 +103,12 @@ class Simulator:
     costs: CostModel
     footprints: dict[str, Footprint]
     overlap: bool
-    policy: ExternalPolicy | None = None  # an external engine's
+    policy: ExternalPolicy | None = None  # A study folder stores null for the default policy.
     # By `tensor_parallel`, where that differs from the base config's.
     sharded: dict[int, Machine] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        self._policy = self.policy or ReplayPolicy()
         self._script = cache(self._replay_lists)
         self._lookups = cache(self.record.lookups)
         self._chain_runs = cache(self.record.chain_runs)
@@ -124,22 +122,15 @@ class Simulator:
         return self._sharded.get(config.tensor_parallel, self)
 
     def capacity(self, config: EngineConfig) -> Capacity:
-        if self.policy:
-            return self.policy.capacity(config)
-        sizes = self.of(config).footprints
-        draft = sizes[config.draft] if config.proposer.needs_kv else None
-        return divide_memory(config, sizes[config.target], draft)
+        return self._policy.capacity(config, self.of(config).footprints)
 
     def knows_each_token(self, config: EngineConfig) -> bool:
-        """Say whether the record shows which draft tokens are accepted, and not only how many."""
-        return not (self.policy and config.proposer.records_guesses)
+        return self._policy.knows_each_token(config)
 
     def decode_seconds(self, config: EngineConfig, batch: int, context: int) -> float:
         """Return the time of a step in which `batch` requests of `context` tokens all decode."""
-        simulator, load = self.of(config), steady_load(batch, config.k_at(batch), context)
-        if simulator.policy:
-            load = in_lock_step(load, config, simulator.policy.drafts_ahead)
-        return sum(simulator.timer(config.draft, config.verify_chunk)(load))
+        load = self._policy.step_load(steady_load(batch, config.k_at(batch), context), config)
+        return sum(self.of(config).timer(config.draft, config.verify_chunk)(load))
 
     def run(
         self,
@@ -150,10 +141,9 @@ class Simulator:
         """Replay `window`. Raise BudgetError if `config` does not fit its memory."""
         if (other := self.of(config)) is not self:
             return other.run(config, window, observe)
-        device, capacity = _Device(self, config), self.capacity(config)
-        costs = self._pass_costs(config.draft)
-        policy = self.policy
-        scheduling = policy.scheduling(config) if policy else SchedulingPolicy()
+        policy = self._policy
+        device, capacity = _Device(self, policy, config), self.capacity(config)
+        costs, scheduling = self._pass_costs(config.draft), policy.scheduling(config)
         scheduler = Scheduler(config, capacity, device, device, self.overlap, costs, scheduling)
         draft, method = config.draft, config.verification
 
@@ -161,17 +151,14 @@ class Simulator:
             natural = job.params.ignore_eos == self.record.prompts[job.source].params.ignore_eos
             lists = self._script(job.source, draft, method, job.params.max_tokens or 1, natural)
             script = _ReplayState(job.source, *lists)
-            private = job.private_from
-            if policy:
-                shared = self.record.prompts[job.source].shared if private is None else private
-                private = shared - shared % policy.block_tokens
+            private = policy.private_from(job, self.record.prompts[job.source].shared)
             return Request(job.tokens, job.params, _STOP_IDS, None, private, state=script)
 
         drive(scheduler, scheduler.step, window.warm_up(), make_request)
         if observe:
             scheduler.on_step.append(observe)
         run = drive(scheduler, scheduler.step, window, make_request)[0]
-        return run.delayed(policy.request_seconds, window.concurrency) if policy else run
+        return policy.as_served(run, window)
 
     def _replay_lists(
         self, source: int, draft: str, method: str, length: int, natural: bool
