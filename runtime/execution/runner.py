@@ -140,4 +140,6 @@ class Runner:
         if self._trees:
             batch = self._trees.place(step, rows, batch)
         sampled = partial(self._verifier.sampled_rows, step)
-        self._hidden[: size.rows] = self._target.forward(batch, self._cache, sampled)
+        # A graph's shapes cannot depend on how many of its rows are sampled.
+        prefills = not self._stream.padded and any(each.uncomputed > 1 for each in step.requests)
+        self._hidden[: size.rows] = self._target.forward(batch, self._cache, sampled, prefills)

@@ -1,6 +1,6 @@
 """The kernels of every device provide these operations. `reference.py` defines their results."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -57,6 +57,12 @@ class Kernels(Protocol):
         self, parts: Sequence[Tensor], bias: Tensor | None = None, int8: bool = False
     ) -> Matrix:
         """Stack weights [outputs, inputs] for `linear` and `embed`. The result has `nbytes`."""
+
+    def bind(self, function: Callable[..., Array], layers: Sequence[Any]) -> Callable[..., Array]:
+        """Return `function` with these kernels and `layers` as its first arguments.
+
+        A device may compile it, so it must be in the part of Python that numba takes.
+        """
 
     def embed(self, table: Matrix, tokens: Array) -> Array: ...
 

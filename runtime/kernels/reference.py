@@ -1,7 +1,8 @@
 """These kernels in plain torch are the definition that the fast ones are checked against."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -63,6 +64,9 @@ class ReferenceKernels:
         assert not int8
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
         return Dense(torch.cat([*parts]).to(self.device, self.dtype), bias)
+
+    def bind(self, function: Callable[..., Array], layers: Sequence[Any]) -> Callable[..., Array]:
+        return partial(function, self, layers)
 
     def embed(self, table: Matrix, tokens: Array) -> Array:
         return functional.embedding(tokens, table.weight)

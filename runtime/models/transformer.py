@@ -1,7 +1,8 @@
 """The decoder is written once, over the kernels of any device."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -49,6 +50,41 @@ def _projections(
     }
 
 
+def run_layers(
+    kernels: Kernels,
+    layers: Sequence[Layer],
+    residual: Array,
+    rotation: Array,
+    cache: Array,
+    batch: Batch,
+    norm: Array,
+    eps: float,
+    wanted: Array,
+    sum_ranks: Callable[[Array], Array] | None,
+) -> Array:
+    """Take embeddings to final hidden states. The CPU compiles this very function.
+
+    If `wanted` lists any rows, only theirs are returned.
+    """
+    x = kernels.add_rms_norm(residual, None, layers[0].attention_norm, eps)
+    for index, layer in enumerate(layers):
+        last = index + 1 == len(layers)
+        x = kernels.linear(x, layer.qkv)
+        queries = kernels.rope_store(x, rotation, layer.head_norms, eps, cache, index, batch)
+        x = kernels.attention(queries, cache, index, batch)
+        if last and len(wanted):  # All that the other rows leave behind is their KV.
+            x, residual = x[wanted], residual[wanted]
+        x = kernels.linear(x, layer.out)
+        x = x if sum_ranks is None else sum_ranks(x)
+        x = kernels.add_rms_norm(residual, x, layer.mlp_norm, eps)
+        x = kernels.linear(kernels.gated(kernels.linear(x, layer.gate_up)), layer.down)
+        x = x if sum_ranks is None else sum_ranks(x)
+        x = kernels.add_rms_norm(
+            residual, x, norm if last else layers[index + 1].attention_norm, eps
+        )
+    return x
+
+
 class Transformer:
     def __init__(
         self,
@@ -88,6 +124,7 @@ class Transformer:
 
         self._layers = [layer(f"model.layers.{index}.") for index in range(shape.layers)]
         self._norm = norm("model.norm")
+        self._run_layers = self._bind_layers()
         width, tokens = _Axis(shape.width), _Axis(shape.vocabulary, partition.of(shape.vocabulary))
         self._embedding = self._head = fuse("model.", width, {"embed_tokens": tokens})
         if not shape.tied:
@@ -114,10 +151,15 @@ class Transformer:
         self.kernels.move(cache, sources, destinations)
 
     def forward(
-        self, batch: Batch, cache: Array, sampled: Callable[[], list[Tensor]] = list
+        self,
+        batch: Batch,
+        cache: Array,
+        sampled: Callable[[], list[Tensor]] = list,
+        only_sampled: bool = False,
     ) -> Tensor:
         """Write the rows' KV, and return their final hidden states [rows, width]. `sampled` gives
-        the rows of each call to `logits` that will follow, which other ranks must be told."""
+        the rows of each call to `logits` that will follow, which other ranks must be told.
+        With `only_sampled`, the hidden states of the other rows may mean nothing."""
         kernels, eps = self.kernels, self.shape.eps
         angles = batch.positions[:, None] * self._frequencies
         rotation = torch.stack([angles.cos(), angles.sin()], 1)
@@ -126,16 +168,14 @@ class Transformer:
         rotation = kernels.adopt(rotation)
         batch = Batch._make([*map(kernels.adopt, batch[:-1]), batch.longest])
 
-        residual, update = self._embed(batch.tokens), None
-        for index, layer in enumerate(self._layers):
-            x = kernels.add_rms_norm(residual, update, layer.attention_norm, eps)
-            x = kernels.linear(x, layer.qkv)
-            x = kernels.rope_store(x, rotation, layer.head_norms, eps, cache, index, batch)
-            update = kernels.linear(kernels.attention(x, cache, index, batch), layer.out)
-            x = kernels.add_rms_norm(residual, self._sum(update), layer.mlp_norm, eps)
-            x = kernels.gated(kernels.linear(x, layer.gate_up))
-            update = self._sum(kernels.linear(x, layer.down))
-        return kernels.release(kernels.add_rms_norm(residual, update, self._norm, eps))
+        wanted = angles.new_zeros(0, dtype=torch.int64)
+        if only_sampled:
+            wanted = torch.cat([wanted.new_zeros(1), *sampled()]).unique()  # never none at all
+        inputs = self._embed(batch.tokens), rotation, cache, batch, self._norm, eps
+        hidden = kernels.release(self._run_layers(*inputs, kernels.adopt(wanted)))
+        if not only_sampled:
+            return hidden
+        return hidden.new_zeros(len(angles), self.shape.width).index_copy_(0, wanted, hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.kernels.release(self.kernels.linear(self.kernels.adopt(hidden), self._head))
@@ -143,6 +183,5 @@ class Transformer:
     def _embed(self, tokens: Array) -> Array:
         return self.kernels.embed(self._embedding, tokens)
 
-    def _sum(self, part: Array) -> Array:
-        """Return the sum of `part` over all ranks."""
-        return part
+    def _bind_layers(self) -> Callable[..., Array]:
+        return partial(self.kernels.bind(run_layers, self._layers), sum_ranks=None)

@@ -128,7 +128,11 @@ class Leader(Shard):
         self._moves.setdefault(cache.pool, []).append(torch.stack([sources, destinations]))
 
     def forward(
-        self, batch: Batch, cache: Array, sampled: Callable[[], list[Tensor]] = list
+        self,
+        batch: Batch,
+        cache: Array,
+        sampled: Callable[[], list[Tensor]] = list,
+        only_sampled: bool = False,
     ) -> Tensor:
         if self._owed:
             self.followers.fail("A step failed halfway")

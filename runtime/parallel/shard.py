@@ -2,7 +2,9 @@
 
 import os
 import socket
+from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ from torch import Tensor, distributed
 
 from runtime.kernels.interface import Array, Kernels
 from runtime.models.architecture import Architecture, Partition
-from runtime.models.transformer import Transformer
+from runtime.models.transformer import Transformer, run_layers
 from runtime.models.weights import TensorReader
 
 # Only a rank that hangs takes this long to notice. One that dies is noticed at once.
@@ -57,6 +59,10 @@ class Shard(Transformer):
         rows = super()._embed(kernels.adopt((ids - held.start).clamp(0, size - 1)))
         kernels.release(rows).mul_((ids // size == self._partition.rank)[:, None])
         return self._sum(rows)
+
+    def _bind_layers(self) -> Callable[..., Array]:
+        """Leave the pass uncompiled, since it calls torch to sum over the ranks."""
+        return partial(run_layers, self.kernels, self._layers, sum_ranks=self._sum)
 
     def _sum(self, part: Array) -> Array:
         self._group.allreduce(self.kernels.release(part)).wait()

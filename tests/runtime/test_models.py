@@ -143,4 +143,4 @@ def test_in_bf16_an_int8_draft_changes_no_bit_of_the_answer(toys):
     assert [answer.reports for answer in over_the_trees_kv] == [answer.reports for answer in afresh]
     unquantized = Engine(engine.config.replace(draft_quantization="none"))
     sizes = [e.scheduler.capacity.draft_weight_bytes for e in (engine, unquantized)]
-    assert sizes[0] < 0.6 * sizes[1]
+    assert sizes[0] < 0.8 * sizes[1]  # a byte for each weight, against 12 or 16 bits

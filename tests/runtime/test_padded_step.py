@@ -112,7 +112,7 @@ def test_the_memory_profiling_pass_runs_a_full_chunk(engine_with, monkeypatch):
     target = engine.library.target
     forward = target.forward
     monkeypatch.setattr(
-        target, "forward", lambda b, c, _: rows.append(len(b.slot_mapping)) or forward(b, c)
+        target, "forward", lambda b, c, *_: rows.append(len(b.slot_mapping)) or forward(b, c)
     )
     run_largest_step(engine.config, target)
     assert rows == [2046]

@@ -1,23 +1,25 @@
-"""The CPU's kernels are written in numba over packed weights, with all arithmetic in fp32.
+"""The CPU's kernels are written in numba over packed weights, and keep their sums in fp32.
 
 A row's result never depends on the rest of its batch, so answers are the same under every config.
-Activations stay numpy arrays from the embedding to the final norm, because a torch call costs more
-than a small draft's whole kernel.
+A pass through all layers is one compiled call, because a call from Python costs more than a small
+draft's whole kernel. It also leaves the GIL to the server meanwhile.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, partial, wraps
+from typing import Any, NamedTuple
 
 import numba
-import numpy as np
 import torch
+from numba.extending import overload_method
+from numba.typed import List
 from torch import Tensor
 
-from runtime.kernels.cpu import attention, linear, rows, sampling
+from runtime.kernels.cpu import attention, linear, panels, rows, sampling
+from runtime.kernels.cpu.jit import kernel
 from runtime.kernels.interface import Array, Batch, Distribution, Matrix
 from runtime.kernels.reference import ReferenceKernels, move_slots
 from runtime.limits import BLOCK_TOKENS
-
-_NOTHING = np.empty((0, 0), np.float32)
 
 
 class CpuKernels(ReferenceKernels):
@@ -26,8 +28,14 @@ class CpuKernels(ReferenceKernels):
         if dtype == torch.bfloat16:
             self.dtype = dtype
         wanted = torch.get_num_threads()
-        self._threads = min(wanted, numba.get_num_threads())
+        self.threads = min(wanted, numba.get_num_threads())
         torch.set_num_threads(wanted)  # numba's first call resets their shared OpenMP setting
+
+    def bind(self, function: Callable[..., Array], layers: Sequence[Any]) -> Callable[..., Array]:
+        listed = _list_of(layers[0])
+        for layer in layers[1:]:
+            _append(listed, layer)
+        return partial(_compile(function), _CompiledKernels(self.threads), listed)
 
     def adopt(self, tensor: Tensor) -> Array:
         tensor = tensor.contiguous()
@@ -40,21 +48,19 @@ class CpuKernels(ReferenceKernels):
         self, parts: Sequence[Tensor], bias: Tensor | None = None, int8: bool = False
     ) -> Matrix:
         rounded = [part.bfloat16() if self.dtype == torch.bfloat16 else part for part in parts]
-        return linear.pack(rounded, bias, int8)
+        return panels.pack(rounded, bias, int8, self.dtype == torch.bfloat16)
 
     def embed(self, table: Matrix, tokens: Array) -> Array:
-        numba.set_num_threads(self._threads)  # it holds for one thread, and every pass starts here
-        return linear.gather_columns(table.panels, table.affine, tokens)
+        numba.set_num_threads(self.threads)  # it holds for one thread, and every pass starts here
+        return panels.gather_columns(table, tokens)
 
     def linear(self, x: Array, matrix: Matrix) -> Array:
-        panels, affine, outputs = matrix
-        out = linear.multiply(x, panels, affine, self._threads)
-        return out if out.shape[1] == outputs else out[:, :outputs].copy()
+        return linear.multiply(x, matrix, self.threads)
 
     def add_rms_norm(
         self, residual: Array, update: Array | None, weight: Array, eps: float
     ) -> Array:
-        return rows.add_rms_norm(residual, _NOTHING if update is None else update, weight, eps)
+        return rows.add_rms_norm(residual, update, weight, eps)
 
     def rope_store(
         self,
@@ -66,13 +72,12 @@ class CpuKernels(ReferenceKernels):
         layer: int,
         batch: Batch,
     ) -> Array:
-        norms = _NOTHING if norms is None else norms
         return rows.rope_store(qkv, rotation, norms, eps, cache, layer, batch.slot_mapping)
 
     def attention(self, queries: Array, cache: Array, layer: int, batch: Batch) -> Array:
         _, _, _, starts, context, tables, tree_mask, _ = batch
         return attention.attend(
-            queries, cache, layer, starts, context, tables, tree_mask, self._threads
+            queries, cache, layer, starts, context, tables, tree_mask, self.threads
         )
 
     def move(self, cache: Array, sources: Tensor, destinations: Tensor) -> None:
@@ -89,3 +94,33 @@ class CpuKernels(ReferenceKernels):
 
     def pick(self, rows: Distribution, seeds: Tensor, positions: Tensor) -> Tensor:
         return torch.from_numpy(sampling.pick(*map(self.adopt, (*rows, seeds, positions))))
+
+
+class _CompiledKernels(NamedTuple):
+    """This stands for CpuKernels in compiled code, where it has the methods named below."""
+
+    threads: int
+
+
+def _offer_to_numba(method: Callable[..., Array]) -> None:
+    @overload_method(numba.types.NamedUniTuple, method.__name__)
+    @wraps(method)
+    def choose(self: Any, *arguments: Any) -> Any:
+        return method if self.instance_class is _CompiledKernels else None
+
+
+for _name in ("linear", "add_rms_norm", "rope_store", "attention", "gated"):
+    _offer_to_numba(getattr(CpuKernels, _name))
+
+_compile = cache(kernel())
+
+
+# A typed list's own methods would be compiled anew at every start.
+@kernel()
+def _list_of(item: Any) -> Any:
+    return List([item])
+
+
+@kernel()
+def _append(items: Any, item: Any) -> None:
+    items.append(item)

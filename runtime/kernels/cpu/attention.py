@@ -1,42 +1,111 @@
-"""This is paged attention over a ragged batch."""
+"""This is paged attention over a ragged batch.
+
+A head's keys and values are first gathered from their blocks into panels, which stay in the cache
+while each tile of queries passes over them. Where the bf16 dot product is used, the queries and the
+attention weights are rounded to bf16, as FlashAttention's are.
+"""
+
+from typing import Any
 
 import numpy as np
-from numba import njit, prange
+from numba import prange, types
+from numba.extending import intrinsic, overload
 
-from runtime.kernels.cpu.scalars import exp, largest, only_prange, total
-from runtime.kernels.cpu.tile import PANEL_ROWS, tile_product
+from runtime.kernels.cpu.instructions import load, shuffle
+from runtime.kernels.cpu.jit import kernel
+from runtime.kernels.cpu.processor import BF16_DOT, PANEL_COLUMNS, PANEL_ROWS
+from runtime.kernels.cpu.scalars import aligned, exp, holds, largest, prefetch, to_bf16
+from runtime.kernels.cpu.tile import tile_product
 from runtime.limits import BLOCK_TOKENS
 
-_tile = tile_product(PANEL_ROWS, BLOCK_TOKENS)
+_tile = tile_product(PANEL_ROWS, PANEL_COLUMNS)
+_BLOCKS_AHEAD = 3
+_SUM_UNIT = np.float32(2**30)
 
 
-@njit(cache=True, nogil=True)
-def _weigh(scores: np.ndarray, visible: int, tree_mask: int) -> float:
+def _panel_type(cache: np.ndarray) -> Any:
+    """Return an empty array of the type that the panels have, in numba code only."""
+
+
+@overload(_panel_type, strict=False)
+def _choose_panel_type(cache: Any) -> Any:
+    if BF16_DOT and cache.dtype == types.int16:
+        return lambda cache: np.empty(0, np.uint32)
+    return lambda cache: np.empty(0, cache.dtype)
+
+
+@intrinsic
+def _copy_line(_: Any, panel: Any, to: Any, cache: Any, high: Any, low: Any) -> Any:
+    """Copy BLOCK_TOKENS elements from `high`. A panel of pairs joins them with those from `low`."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        out = builder.gep(context.make_array(panel)(context, builder, values[0]).data, [values[1]])
+        data = context.make_array(cache)(context, builder, values[2]).data
+        element = context.get_data_type(cache.dtype)
+        line, other = (
+            load(builder, builder.gep(data, [at]), element, BLOCK_TOKENS) for at in values[3:]
+        )
+        if panel.dtype != cache.dtype:
+            lanes = [lane + half for lane in range(BLOCK_TOKENS) for half in (0, BLOCK_TOKENS)]
+            line = shuffle(builder, other, line, lanes)
+        builder.store(line, builder.bitcast(out, line.type.as_pointer()), align=1)
+
+    return types.void(panel, types.int64, cache, types.int64, types.int64), generate
+
+
+@kernel()
+def _gather(
+    keys: np.ndarray, values: np.ndarray, cache: np.ndarray, pages: Any, size: int, count: int
+) -> None:
+    """Fill the panels with `count` tokens. `pages` [2, blocks] locates K and V in `cache`."""
+    step, blocks = 2 if holds(keys, np.uint32) else 1, -(-count // BLOCK_TOKENS)
+    value_lines = -(-count // step)
+    for block in range(blocks):
+        ahead, first = min(block + _BLOCKS_AHEAD, pages.shape[1] - 1), block * BLOCK_TOKENS
+        key_page, value_page = pages[0, block], pages[1, block]
+        to_next_keys, to_next_values = pages[0, ahead] - key_page, pages[1, ahead] - value_page
+        panel, lane = divmod(first, PANEL_COLUMNS)
+        for line in range(size // step):
+            at = key_page + line * step * BLOCK_TOKENS
+            prefetch(cache, at + to_next_keys)
+            to = (panel * (size // step) + line) * PANEL_COLUMNS + lane
+            _copy_line(keys, to, cache, at + (step - 1) * BLOCK_TOKENS, at)
+        for line in range(first // step, min((first + BLOCK_TOKENS) // step, value_lines)):
+            at = value_page + (line * step - first) * size
+            # The dot product adds the high half first, so that half takes the earlier token. An
+            # odd last token is paired with itself, since the slot after it may hold NaN.
+            later = at + size * (line * step + 1 < count)
+            for column in range(0, size, BLOCK_TOKENS):
+                panel, lane = divmod(column, PANEL_COLUMNS)
+                to = (panel * value_lines + line) * PANEL_COLUMNS + lane
+                prefetch(cache, at + to_next_values + column * step)
+                _copy_line(values, to, cache, at + column, later + column)
+
+
+@kernel()
+def _weigh(scores: np.ndarray, visible: int, tree_mask: int, scale: Any, pairs: bool) -> Any:
     """Turn one query's scores into unnormalised weights, 0 past `visible`, and return their sum."""
-    back, mask = 0, tree_mask
+    back = 0
     while tree_mask and back < visible - 1:
         if tree_mask & 1:
             scores[visible - 2 - back] = -np.inf
         tree_mask, back = tree_mask >> 1, back + 1
-    seen = scores[:visible]
-    top = largest(seen)
-    for index in range(len(seen)):
-        seen[index] = exp(seen[index] - top)
+    top, total = largest(scores[:visible]), 0
     for index in range(visible, len(scores)):
-        scores[index] = 0
-    if not mask:
-        return total(seen)
-    # Summed without the hidden keys, a tree's row gets the very bits that it would in a chain.
-    packed, count = np.empty_like(seen), 0
-    for index in range(visible):
-        back = visible - 2 - index
-        if not (0 <= back < 63 and mask >> back & 1):
-            packed[count] = seen[index]
-            count += 1
-    return total(packed[:count])
+        scores[index] = -np.inf
+    for index in range(len(scores)):
+        weight = exp((scores[index] - top) * scale)
+        if pairs:
+            weight = np.int32(np.float32(weight).view(np.int32) + 0x8000 & -65536).view(np.float32)
+        scores[index] = weight
+    # Integers have the same sum in any order, so a tree's row gets the bits of a chain's.
+    for index in range(len(scores)):
+        weight = scores[index]
+        total += np.int32((weight if weight < 1 else np.float32(1)) * _SUM_UNIT)
+    return np.float32(total) / _SUM_UNIT if np.isfinite(top) else np.float32(np.nan)
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@kernel()
 def _attend_share(
     out: np.ndarray,
     queries: np.ndarray,
@@ -46,79 +115,94 @@ def _attend_share(
     context: np.ndarray,
     tables: np.ndarray,
     tree_mask: np.ndarray,
+    like: np.ndarray,
     thread: int,
     threads: int,
 ) -> None:
-    """Do one thread's tiles. A tile holds queries that share an entry and a KV head."""
+    """Do one thread's tiles, with panels of `like`'s type. A tile's queries share a KV head."""
     _, layers, _, kv_heads, _, size = cache.shape
-    group, page = queries.shape[1] // kv_heads, BLOCK_TOKENS * size
-    block_stride = layers * 2 * kv_heads * page
-    line_bytes = BLOCK_TOKENS * cache.itemsize
-    scale = np.float32(1 / np.sqrt(size))
-    width = (tables.shape[1] | 1) * BLOCK_TOKENS  # odd, to spread the rows over the cache's sets
-    scores = np.empty((PANEL_ROWS, width), np.float32)
+    group, page, flat = queries.shape[1] // kv_heads, BLOCK_TOKENS * size, cache.reshape(-1)
+    pairs = holds(like, np.uint32)
+    step, scale = 2 if pairs else 1, np.float32(1 / np.sqrt(size))
+    wide = -(-size // PANEL_COLUMNS) * PANEL_COLUMNS
+    width = (-(-context.max() // PANEL_COLUMNS) | 1) * PANEL_COLUMNS  # odd, for the cache's sets
+    keys = aligned(width * size // step, like.dtype)
+    values = aligned(width * wide // step, like.dtype)
+    if wide > size:  # The unused columns are multiplied too, and denormal values would be slow.
+        values[:] = 0
+    scores = aligned(PANEL_ROWS * width, np.float32).reshape(PANEL_ROWS, width)
     asked, mixed = (
         np.empty((PANEL_ROWS, size), np.float32),
-        np.empty((PANEL_ROWS, size), np.float32),
+        np.empty((PANEL_ROWS, wide), np.float32),
     )
-    sums = np.empty(PANEL_ROWS, np.float32)
-    turn = 0
+    weights = np.empty((PANEL_ROWS, width), np.int32) if pairs else scores.view(np.int32)
+    halves, bits = asked.view(np.int16), scores.view(np.int32)
+    sums, turn = np.empty(PANEL_ROWS, np.float32), 0
+    whole_heads = kv_heads % threads == 0  # Otherwise the threads take turns at tiles.
     for entry in range(len(context)):
-        start, table = starts[entry], tables[entry]
-        rows = starts[entry + 1] - start
-        earlier = context[entry] - rows
-        for kv_head in range(kv_heads):
-            keys_at = (layer * 2 * kv_heads + kv_head) * page
-            values_at = keys_at + kv_heads * page
-            for first in range(0, rows * group, PANEL_ROWS):
+        start, rows = starts[entry], starts[entry + 1] - starts[entry]
+        earlier, blocks = context[entry] - rows, -(-context[entry] // BLOCK_TOKENS)
+        pages = np.empty((2, blocks + _BLOCKS_AHEAD), np.int64)
+        tile_rows = -(-rows * group // max(-(-rows * group // PANEL_ROWS), 1))
+        for kv_head in range(kv_heads if rows else 0):
+            gathered = False
+            for first in range(0, rows * group, tile_rows):
                 turn += 1
-                if turn % threads != thread:
+                if (kv_head * threads // kv_heads if whole_heads else turn % threads) != thread:
                     continue
-                count = min(PANEL_ROWS, rows * group - first)
-                keys = earlier + (first + count - 1) // group + 1
-                blocks = -(-keys // BLOCK_TOKENS)
+                if not gathered:
+                    for index in range(pages.shape[1]):  # The last few are the next head's.
+                        following, block = divmod(index, blocks)
+                        head = (tables[entry, block] * layers + layer) * 2 * kv_heads + kv_head
+                        pages[0, index] = (head + following) * page
+                        pages[1, index] = pages[0, index] + kv_heads * page
+                    _gather(keys, values, flat, pages, size, context[entry])
+                    gathered = True
+                count = min(tile_rows, rows * group - first)
+                seen = earlier + (first + count - 1) // group + 1
+                panels = -(-seen // PANEL_COLUMNS)
                 for lane in range(count):
                     row, member = divmod(first + lane, group)
-                    query, line = queries[start + row, kv_head * group + member], scores[lane]
+                    query = queries[start + row, kv_head * group + member]
                     for index in range(size):
-                        asked[lane, index], mixed[lane, index] = query[index] * scale, 0
-                    for index in range(blocks * BLOCK_TOKENS):
-                        line[index] = 0
-                for block in range(blocks):
-                    here = table[block] * block_stride
-                    ahead = table[min(block + 2, blocks - 1)] * block_stride + keys_at
+                        if pairs:
+                            halves[lane, index] = to_bf16(query[index])
+                        else:
+                            asked[lane, index] = query[index]
+                for panel in range(panels):
                     _tile(
                         count,
-                        (scores, block * BLOCK_TOKENS, width),
+                        (scores, panel * PANEL_COLUMNS, width, count < 0),
                         (asked, 0, 1, size),
-                        (cache, here + keys_at, BLOCK_TOKENS),
-                        size,
-                        (ahead if block + 2 < blocks else here + values_at, line_bytes),
+                        (keys, panel * PANEL_COLUMNS * size // step, PANEL_COLUMNS),
+                        size // step,
+                        (0, 0),
                     )
                 for lane in range(count):
-                    row = (first + lane) // group
+                    row, line = (first + lane) // group, scores[lane][: panels * PANEL_COLUMNS]
                     sums[lane] = _weigh(
-                        scores[lane, :keys], earlier + row + 1, tree_mask[start + row]
+                        line, earlier + row + 1, tree_mask[start + row], scale, pairs
                     )
-                for block in range(blocks):
-                    ahead = table[min(block + 2, blocks - 1)] * block_stride + values_at
-                    for column in range(0, size, BLOCK_TOKENS):
-                        _tile(
-                            count,
-                            (mixed, column, size),
-                            (scores, block * BLOCK_TOKENS, 1, width),
-                            (cache, table[block] * block_stride + values_at + column, size),
-                            min(BLOCK_TOKENS, keys - block * BLOCK_TOKENS),
-                            (ahead + column * BLOCK_TOKENS, line_bytes),
-                        )
+                    for index in range(len(line) // 2 if pairs else 0):
+                        later = bits[lane, 2 * index + 1] >> 16 & 0xFFFF
+                        weights[lane, index] = bits[lane, 2 * index] | later
+                for column in range(0, size, PANEL_COLUMNS):
+                    _tile(
+                        count,
+                        (mixed, column, wide, count < 0),
+                        (weights, 0, 1, width),
+                        (values, column * -(-context[entry] // step), PANEL_COLUMNS),
+                        -(-seen // step),
+                        (0, 0),
+                    )
                 for lane in range(count):
                     row, member = divmod(first + lane, group)
-                    line = out[start + row, (kv_head * group + member) * size :]
+                    line = out[start + row][(kv_head * group + member) * size :]
                     for index in range(size):
                         line[index] = mixed[lane, index] / sums[lane]
 
 
-@njit(cache=True, nogil=True, parallel=only_prange())
+@kernel(threads=True)
 def attend(
     queries: np.ndarray,
     cache: np.ndarray,
@@ -130,10 +214,12 @@ def attend(
     threads: int,
 ) -> np.ndarray:
     rows, heads, size = queries.shape
-    out = np.zeros((rows, heads * size), np.float32)
+    out = np.empty((rows, heads * size), np.float32)
+    out[starts[-1] :] = 0
+    like = _panel_type(cache)
     for part in prange(threads):
         thread = np.int64(part)
         _attend_share(
-            out, queries, cache, layer, starts, context, tables, tree_mask, thread, threads
+            out, queries, cache, layer, starts, context, tables, tree_mask, like, thread, threads
         )
     return out

@@ -1,28 +1,30 @@
 """These kernels treat each row by itself: normalisation, RoPE and the gated activation."""
 
 import numpy as np
-from numba import njit
+from numba import prange
 
+from runtime.kernels.cpu.jit import kernel
 from runtime.kernels.cpu.scalars import exp, inverse_rms, narrow
 from runtime.limits import BLOCK_TOKENS
 
+_WORTH_THREADS = 32768  # values; below this, starting the threads costs more than they save
 
-@njit(cache=True, nogil=True)
+
+@kernel()
 def _normalise(source: np.ndarray, weight: np.ndarray, eps: float, out: np.ndarray) -> None:
     scale = inverse_rms(source, eps)
     for index in range(len(source)):
         out[index] = source[index] * scale * weight[index]
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def add_rms_norm(
-    residual: np.ndarray, update: np.ndarray, weight: np.ndarray, eps: float
+    residual: np.ndarray, update: np.ndarray | None, weight: np.ndarray, eps: float
 ) -> np.ndarray:
-    """Add `update` and normalise. Where there is nothing to add, `update` has no rows."""
     out = np.empty(residual.shape, np.float32)
     for row in range(len(residual)):
         line = residual[row]
-        if len(update):
+        if update is not None:
             change = update[row]
             for index in range(len(line)):
                 line[index] += change[index]
@@ -30,50 +32,81 @@ def add_rms_norm(
     return out
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@kernel()
+def _gate_row(gate_up: np.ndarray, out: np.ndarray) -> None:
+    gate, up = gate_up[: len(out)], gate_up[len(out) :]
+    for index in range(len(out)):
+        out[index] = gate[index] / (np.float32(1) + exp(-gate[index])) * up[index]
+
+
+@kernel(threads=True)
 def gated(gate_up: np.ndarray) -> np.ndarray:
-    width = gate_up.shape[1] // 2
-    out = np.empty((len(gate_up), width), np.float32)
-    for row in range(len(out)):
-        gate, up, line = gate_up[row, :width], gate_up[row, width:], out[row]
-        for index in range(width):
-            line[index] = gate[index] / (np.float32(1) + exp(-gate[index])) * up[index]
+    out = np.empty((len(gate_up), gate_up.shape[1] // 2), np.float32)
+    if gate_up.size < _WORTH_THREADS:
+        for row in range(len(out)):
+            _gate_row(gate_up[row], out[row])
+    else:
+        for row in prange(len(out)):
+            _gate_row(gate_up[row], out[row])
     return out
 
 
-@njit(cache=True, nogil=True)
+@kernel()
+def _rope_head(
+    qkv: np.ndarray,
+    rotation: np.ndarray,
+    cache: np.ndarray,
+    layer: int,
+    slot_mapping: np.ndarray,
+    queries: np.ndarray,
+    kv_head: int,
+) -> None:
+    """Do one KV head and its queries. `qkv` is [rows, heads of all three kinds, size]."""
+    (rows, heads, size), kv_heads = queries.shape, cache.shape[3]
+    group, half, key = heads // kv_heads, np.uint64(size // 2), np.empty(size, np.float32)
+    flat, page = cache.reshape(-1), BLOCK_TOKENS * size
+    for row in range(rows):
+        for member in range(group + 1):
+            head = kv_head * group + member if member < group else heads + kv_head
+            for index in range(half):
+                low, high = qkv[row, head, index], qkv[row, head, half + index]
+                cos, sin = rotation[row, 0, index], rotation[row, 1, index]
+                key[index], key[half + index] = low * cos - high * sin, high * cos + low * sin
+            for index in range(size if member < group else 0):
+                queries[row, head, index] = key[index]
+        block, offset = divmod(slot_mapping[row], BLOCK_TOKENS)
+        if block >= 0:
+            at = ((block * cache.shape[1] + layer) * 2 * kv_heads + kv_head) * page
+            keys, values = np.uint64(at + offset), np.uint64(at + kv_heads * page + offset * size)
+            for index in range(np.uint64(size)):
+                flat[values + index] = narrow(qkv[row, heads + kv_heads + kv_head, index], cache)
+            for index in range(np.uint64(size)):
+                flat[keys + index * np.uint64(BLOCK_TOKENS)] = narrow(key[index], cache)
+
+
+@kernel(threads=True)
 def rope_store(
     qkv: np.ndarray,
     rotation: np.ndarray,
-    norms: np.ndarray,
+    norms: np.ndarray | None,
     eps: float,
     cache: np.ndarray,
     layer: int,
     slot_mapping: np.ndarray,
 ) -> np.ndarray:
-    """Rotate and store. Keys are [size, BLOCK_TOKENS], so a block is a panel for attention."""
+    """Rotate and store. A block's keys are [size, BLOCK_TOKENS], as attention multiplies them."""
     kv_heads, _, size = cache.shape[3:]
-    heads, half = qkv.shape[1] // size - 2 * kv_heads, size // 2
+    split = qkv.reshape(len(qkv), -1, size)
+    heads = split.shape[1] - 2 * kv_heads
+    if norms is not None:
+        for row in range(len(qkv)):
+            for head in range(heads + kv_heads):
+                _normalise(split[row, head], norms[int(head >= heads)], eps, split[row, head])
     queries = np.empty((len(qkv), heads, size), np.float32)
-    key = np.empty(size, np.float32)
-    for row in range(len(qkv)):
-        block, offset = divmod(slot_mapping[row], BLOCK_TOKENS)
-        cos, sin = rotation[row, 0], rotation[row, 1]
-        for head in range(heads + kv_heads):
-            source = qkv[row, head * size : (head + 1) * size]
-            if len(norms):
-                _normalise(source, norms[int(head >= heads)], eps, source)
-            out = queries[row, head] if head < heads else key
-            low, high, out_high = source[:half], source[half:], out[half:]
-            for index in range(half):
-                out[index] = low[index] * cos[index] - high[index] * sin[index]
-                out_high[index] = high[index] * cos[index] + low[index] * sin[index]
-            if head >= heads and block >= 0:
-                keys = cache[block, layer, 0, head - heads].ravel()[offset:]
-                values = cache[block, layer, 1, head - heads, offset]
-                value = qkv[row, (head + kv_heads) * size :]
-                for index in range(size):
-                    keys[index * BLOCK_TOKENS] = narrow(key[index], cache)
-                for index in range(size):
-                    values[index] = narrow(value[index], cache)
+    if qkv.size < _WORTH_THREADS:
+        for head in range(kv_heads):
+            _rope_head(split, rotation, cache, layer, slot_mapping, queries, head)
+    else:
+        for each in prange(kv_heads):
+            _rope_head(split, rotation, cache, layer, slot_mapping, queries, np.int64(each))
     return queries

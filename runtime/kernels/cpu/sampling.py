@@ -3,8 +3,8 @@
 from typing import Any
 
 import numpy as np
-from numba import njit
 
+from runtime.kernels.cpu.jit import kernel
 from runtime.kernels.cpu.scalars import exp, largest, total
 from runtime.kernels.noise import ALMOST_ONE, MULTIPLIERS, TOKEN_OFFSET
 from runtime.step import NAN_TOKEN
@@ -13,14 +13,14 @@ _F32 = np.float32
 _LONG_SHOT = 7.0  # noise stays below this unless the uniform is below e**-7
 
 
-@njit(cache=True, inline="always")
+@kernel(inline="always")
 def _mix(value: Any) -> Any:
     value = (value ^ (value >> 16)) * MULTIPLIERS[0] & 0xFFFFFFFF
     value = (value ^ (value >> 15)) * MULTIPLIERS[1] & 0xFFFFFFFF
     return value ^ (value >> 15)
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def pick(
     logits: np.ndarray,
     temperature: np.ndarray,
@@ -51,7 +51,7 @@ def pick(
     return picks
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@kernel()
 def _weights(line: np.ndarray, top: Any, temperature: Any) -> np.ndarray:
     weights = np.empty(len(line), np.float32)
     for token in range(len(line)):

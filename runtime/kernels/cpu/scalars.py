@@ -3,25 +3,15 @@
 from typing import Any
 
 import numpy as np
-from numba import njit, types
-from numba.extending import overload
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, overload
+
+from runtime.kernels.cpu.instructions import call, fetch_ahead
+from runtime.kernels.cpu.jit import kernel
 
 _F32 = np.float32
 _ROUND = _F32(1.5 * 2**23)  # adding this leaves the nearest integer in the low bits
-
-
-def only_prange() -> dict[str, bool]:
-    """Return numba's `parallel` options, under which only the marked loop starts threads."""
-    others = (
-        "comprehension",
-        "reduction",
-        "inplace_binop",
-        "setitem",
-        "numpy",
-        "stencil",
-        "fusion",
-    )
-    return dict.fromkeys(others, False)
 
 
 def widen(value: Any) -> Any:
@@ -41,30 +31,64 @@ def _widen(value: Any) -> Any:
 
 @overload(narrow, strict=False)
 def _narrow(value: Any, like: Any) -> Any:
-    def to_bf16(value: Any, like: Any) -> Any:
-        bits = np.float32(value).view(np.int32)
-        return np.int16((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 if value == value else 0x7FC0)
-
-    return to_bf16 if like.dtype == types.int16 else lambda value, like: value
+    if like.dtype == types.int16:
+        return lambda value, like: to_bf16(value)
+    return lambda value, like: value
 
 
-@njit(cache=True, inline="always")
+@intrinsic
+def holds(_: Any, array: Any, kind: Any) -> Any:
+    """Return whether `array` has elements of a numpy type. LLVM drops the branch not taken."""
+    answer = ir.IntType(1)(array.dtype == kind.instance_type)
+    return types.boolean(array, kind), lambda *_: answer
+
+
+@intrinsic
+def _fma(_: Any, first: Any, second: Any, third: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return call(builder, "llvm.fma.f32", values[0].type, *values)
+
+    return types.float32(*[types.float32] * 3), generate
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        data = context.make_array(array)(context, builder, values[0]).data
+        fetch_ahead(builder, builder.gep(data, [values[1]]))
+
+    return types.void(array, types.int64), generate
+
+
+@kernel()
+def aligned(count: int, dtype: Any) -> np.ndarray:
+    """Return an uninitialized array that starts on a cache line."""
+    memory = np.empty(count + 64, dtype)
+    first = -np.int64(memory.ctypes.data) % 64 // memory.itemsize
+    return memory[first : first + count]
+
+
+@kernel(inline="always")
+def to_bf16(value: Any) -> Any:
+    bits = np.float32(value).view(np.int32)
+    return np.int16((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 if value == value else 0x7FC0)
+
+
+@kernel(inline="always")
 def exp(x: Any) -> Any:
     """Return e**x in fp32, to about one part in 10**7. NaN stays NaN, and below e**-87 it is 0."""
     clamped = _F32(88) if x > _F32(88) else x
-    shifted = _F32(clamped * _F32(1.4426950408889634) + _ROUND)
+    shifted = _fma(clamped, 1.4426950408889634, _ROUND)
     whole = shifted - _ROUND
-    rest = clamped - whole * _F32(0.693359375) + whole * _F32(2.12194440e-4)
-    series = _F32(1 / 5040) * rest + _F32(1 / 720)
-    series = (series * rest + _F32(1 / 120)) * rest + _F32(1 / 24)
-    series = (series * rest + _F32(1 / 6)) * rest + _F32(1 / 2)
-    series = (series * rest + _F32(1)) * rest + _F32(1)
+    rest = _fma(whole, 2.12194440e-4, _fma(whole, -0.693359375, clamped))
+    series = _fma(_fma(_fma(1 / 5040, rest, 1 / 720), rest, 1 / 120), rest, 1 / 24)
+    series = _fma(_fma(_fma(_fma(series, rest, 1 / 6), rest, 1 / 2), rest, 1), rest, 1)
     power = np.int32((_F32(shifted).view(np.int32) + 127) << 23).view(np.float32)
     return _F32(0) if x < _F32(-87) else series * power
 
 
 # Reordering lets these vectorise. The order then depends on the length alone, never on the batch.
-@njit(cache=True, nogil=True, fastmath={"reassoc"})
+@kernel(fastmath={"reassoc"})
 def total(values: np.ndarray) -> Any:
     result = _F32(0)
     for index in range(len(values)):
@@ -72,7 +96,7 @@ def total(values: np.ndarray) -> Any:
     return result
 
 
-@njit(cache=True, nogil=True, fastmath={"reassoc"})
+@kernel(fastmath={"reassoc"})
 def inverse_rms(values: np.ndarray, eps: float) -> Any:
     result = _F32(0)
     for index in range(len(values)):
@@ -80,7 +104,7 @@ def inverse_rms(values: np.ndarray, eps: float) -> Any:
     return _F32(1 / np.sqrt(result / len(values) + eps))
 
 
-@njit(cache=True, nogil=True)
+@kernel()
 def largest(values: np.ndarray) -> Any:
     """Return the maximum. It is found among the bit patterns, because integer maxima vectorise."""
     bits = values.view(np.int32)

@@ -1,119 +1,170 @@
 """This is the one hand-vectorised loop on the CPU. It multiplies a few rows by a narrow panel.
 
-Linear layers and both products of attention are made of it. Every output is one chain of fused
-multiply-adds in fp32, in depth order, so a row's bits never depend on the rows computed beside it.
+Linear layers and both products of attention are made of it. Every output is one chain of
+multiply-adds in depth order, so a row's bits never depend on the rows computed beside it.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-_WIDE = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2]
-# As many accumulators as the vector registers hold, with room left for the weights.
-PANEL_COLUMNS = 32 if _WIDE else 16
-PANEL_ROWS = 12 if _WIDE else 6
-
-_F32, _I32, _I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
-_BYTES = ir.IntType(8).as_pointer()
-
-
-def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
-    return builder.shuffle_vector(first, second, ir.VectorType(_I32, len(lanes))(lanes))
-
-
-def _load(builder: Any, pointer: Any, element: Any, lanes: int) -> Any:
-    vector = ir.VectorType(element, lanes)
-    return builder.load(builder.bitcast(pointer, vector.as_pointer()), align=1, typ=vector)
+from runtime.kernels.cpu.instructions import (
+    F32,
+    I8,
+    I32,
+    I64,
+    INT8_GROUP_WORDS,
+    Widened,
+    call,
+    fetch_ahead,
+    instructions_for,
+    load,
+    shuffle,
+    spread,
+)
 
 
-def _widen(builder: Any, pointer: Any, dtype: Any, lanes: int) -> Any:
-    """Load fp32, int8 or bf16 (held as int16) as fp32. bf16 gives even columns, then odd."""
-    floats = ir.VectorType(_F32, lanes)
-    if dtype == types.float32:
-        return _load(builder, pointer, _F32, lanes)
-    if dtype == types.int8:
-        return builder.sitofp(_load(builder, pointer, ir.IntType(8), lanes), floats)
-    pairs = _load(builder, pointer, _I32, lanes // 2)
-    even = builder.shl(pairs, pairs.type([16] * (lanes // 2)))
-    odd = builder.and_(pairs, pairs.type([-65536] * (lanes // 2)))
-    return builder.bitcast(_shuffle(builder, even, odd, list(range(lanes))), floats)
+class _Operands(NamedTuple):
+    out: Any
+    out_stride: Any
+    add: Any
+    left: Any
+    left_stride: Any
+    left_row_stride: Any
+    right: Any
+    right_stride: Any
+    depth: Any
+    ahead: Any
+    ahead_bytes: Any
 
 
-def _declare(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
-    return cgutils.get_or_insert_function(builder.module, ir.FunctionType(result, arguments), name)
+def _forbid_unrolling(branch: Any) -> None:
+    """Mark the branch that closes a loop. Unrolled, a tile runs out of registers."""
+    module = branch.module
+    option = module.add_metadata(["llvm.loop.unroll.disable"])
+    loop = module.add_metadata([str(len(module.metadata))])
+    loop.operands = loop, option  # LLVM knows a loop's options by this reference to themselves.
+    branch.set_metadata("llvm.loop", loop)
 
 
-def _emit(
-    builder: Any, rows: int, lanes: int, panels: int, dtype: Any, operands: list[Any]
-) -> None:
-    out, out_stride, left, left_stride, left_row_stride, right, right_stride = operands[:7]
-    depth, ahead, ahead_bytes = operands[7:]
-    floats = ir.VectorType(_F32, lanes)
-    fma = _declare(builder, f"llvm.fma.v{lanes}f32", floats, floats, floats, floats)
-    prefetch = _declare(builder, "llvm.prefetch.p0", ir.VoidType(), _BYTES, _I32, _I32, _I32)
-    order = list(range(lanes))
-    if dtype == types.int16:
-        order = order[::2] + order[1::2]
+class _Tile:
+    """This writes the loop for one number of rows."""
 
-    def at(pointer: Any, index: Any, stride: Any) -> Any:
-        return builder.gep(pointer, [builder.mul(index, stride)])
+    def __init__(
+        self, builder: Any, rows: int, lanes: int, panels: int, dtype: Any, operands: _Operands
+    ) -> None:
+        self._builder, self._rows, self._lanes, self._on = builder, rows, lanes, operands
+        self._panel_stride = builder.mul(operands.depth, operands.right_stride)
+        starts = [self._at(operands.right, I64(n), self._panel_stride) for n in range(panels)]
+        self._panels: list[Widened] = [
+            instructions_for(dtype)(builder, dtype, lanes, start, operands.right_stride)
+            for start in starts
+        ]
+        self._floats = ir.VectorType(F32, lanes)
+        self._outputs = {
+            (panel, row): builder.gep(
+                self._at(operands.out, I64(row), operands.out_stride), [I64(panel * lanes)]
+            )
+            for panel in range(panels)
+            for row in range(rows)
+        }
 
-    outputs = {
-        (panel, row): at(at(out, _I64(row), out_stride), _I64(panel), _I64(lanes))
-        for panel in range(panels)
-        for row in range(rows)
-    }
-    sums = {place: cgutils.alloca_once(builder, floats) for place in outputs}
-    for place, output in outputs.items():
-        start = _load(builder, output, _F32, lanes)
-        builder.store(_shuffle(builder, start, start, order), sums[place])
-    panel_stride = builder.mul(depth, right_stride)
-    with cgutils.for_range(builder, depth) as loop:
-        column = at(left, loop.index, left_stride)
-        for panel in range(panels):
-            line = builder.bitcast(at(ahead, _I64(panel), panel_stride), _BYTES)
-            builder.call(prefetch, [at(line, loop.index, ahead_bytes), _I32(0), _I32(2), _I32(1)])
-            stored = at(at(right, _I64(panel), panel_stride), loop.index, right_stride)
-            weights = _widen(builder, stored, dtype, lanes)
-            for row in range(rows):
-                value = builder.load(at(column, _I64(row), left_row_stride))
-                lane = builder.insert_element(floats(None), value, _I32(0))
-                spread, total = _shuffle(builder, lane, lane, [0] * lanes), sums[panel, row]
-                builder.store(builder.call(fma, [spread, weights, builder.load(total)]), total)
-    for place, output in outputs.items():
-        value = builder.load(sums[place])
-        value = _shuffle(builder, value, value, [order.index(lane) for lane in range(lanes)])
-        builder.store(value, builder.bitcast(output, floats.as_pointer()), align=4)
+    def emit(self) -> None:
+        builder, order, on = self._builder, self._panels[0].order, self._on
+        sums = {
+            place: cgutils.alloca_once_value(builder, self._floats(None)) for place in self._outputs
+        }
+        with builder.if_then(on.add):
+            for place, output in self._outputs.items():
+                start = load(builder, output, F32, self._lanes)
+                builder.store(shuffle(builder, start, start, order), sums[place])
+        if self._panels[0].grouped:
+            self._add_groups(sums)
+        else:
+            self._add_lines(sums, on.left, I64(0), on.depth)
+        for place, output in self._outputs.items():
+            value = builder.load(sums[place])
+            value = shuffle(builder, value, value, [order.index(n) for n in range(self._lanes)])
+            builder.store(value, builder.bitcast(output, self._floats.as_pointer()), align=4)
+
+    def _at(self, pointer: Any, index: Any, stride: Any) -> Any:
+        return self._builder.gep(pointer, [self._builder.mul(index, stride)])
+
+    def _word(self, left: Any, line: Any, row: int) -> Any:
+        on = self._on
+        return self._at(self._at(left, line, on.left_stride), I64(row), on.left_row_stride)
+
+    def _add_lines(self, sums: dict, left: Any, first: Any, count: Any) -> None:
+        builder = self._builder
+        with cgutils.for_range(builder, count) as loop:
+            line = builder.add(first, loop.index)
+            for number, panel in enumerate(self._panels):
+                self._prefetch(number, line, panel.prefetches)
+                weights = panel.read(line)
+                for row in range(self._rows):
+                    total, word = sums[number, row], self._word(left, loop.index, row)
+                    builder.store(panel.multiply_add(builder.load(total), weights, word), total)
+            last_block = builder.block
+        _forbid_unrolling(last_block.terminator)
+
+    def _add_groups(self, sums: dict) -> None:
+        """Add each group of int8 activations up in integers, and then scale it."""
+        builder, on, lanes, lines = self._builder, self._on, self._lanes, I64(INT8_GROUP_WORDS - 2)
+        whole = {place: cgutils.alloca_once(builder, ir.VectorType(I32, lanes)) for place in sums}
+        with cgutils.for_range(builder, builder.udiv(on.depth, lines)) as group:
+            left = self._word(on.left, builder.mul(group.index, I64(INT8_GROUP_WORDS)), 0)
+            for (_, row), total in whole.items():
+                start = load(builder, self._word(left, I64(0), row), I32)
+                builder.store(spread(builder, start, lanes), total)
+            first = builder.mul(group.index, lines)
+            self._add_lines(whole, self._word(left, I64(2), 0), first, lines)
+            for (panel, row), total in sums.items():
+                scale = spread(builder, load(builder, self._word(left, I64(1), row), F32), lanes)
+                part = builder.sitofp(builder.load(whole[panel, row]), self._floats)
+                name = f"llvm.fma.v{lanes}f32"
+                builder.store(
+                    call(builder, name, part.type, part, scale, builder.load(total)), total
+                )
+
+    def _prefetch(self, panel: int, line: Any, count: int) -> None:
+        builder, on = self._builder, self._on
+        start = builder.bitcast(self._at(on.ahead, I64(panel), self._panel_stride), I8.as_pointer())
+        for part in range(count):
+            fetch_ahead(
+                builder, builder.gep(self._at(start, line, on.ahead_bytes), [I64(64 * part)])
+            )
 
 
 def tile_product(max_rows: int, lanes: int, panels: int = 1) -> Callable[..., None]:
     """Make `tile(rows, out, left, right, depth, ahead)` for use inside numba functions.
 
-    It adds `left[d, r] * right[d, c]` to `out[r, c]` for `r < rows`, `c < lanes`, `d < depth`.
+    It sums `left[d, r] * right[d, c]` over `d < depth` into `out[r, c]`, for `r < rows` and
+    `c < lanes`. The type of `right`'s array chooses the instructions.
+
     Each operand is `(array, offset, stride)`: where its first line starts and how far apart its
-    lines are, in elements. `left` adds a fourth item, the distance from one `r` to the next.
-    `ahead` is `(offset, stride)` into `right`'s array, with the stride in bytes: the memory to
-    prefetch meanwhile. With several `panels`, the next ones follow `depth` lines apart in `right`
-    and `lanes` apart in `out`. Nothing is bounds-checked.
+    lines are, in elements. `out` has a fourth item, which says whether to add to what it holds.
+    `left` has one too, the distance from one `r` to the next. `ahead` is `(offset, stride)` into
+    `right`'s array, with the stride in bytes: the memory to prefetch meanwhile. With several
+    `panels`, the next ones follow `depth` lines apart in `right` and `lanes` apart in `out`.
+    Nothing is bounds-checked.
     """
 
     def tile(_: Any, rows: Any, out: Any, left: Any, right: Any, depth: Any, ahead: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
             operands = []
             for kind, operand in zip(signature.args[1:4], values[1:4], strict=True):
-                array, offset, *strides = cgutils.unpack_tuple(builder, operand)
+                array, offset, *rest = cgutils.unpack_tuple(builder, operand)
                 data = context.make_array(kind[0])(context, builder, array).data
-                operands += [builder.gep(data, [offset]), *strides]
+                operands += [builder.gep(data, [offset]), *rest]
             offset, stride = cgutils.unpack_tuple(builder, values[5])
-            operands += [values[4], builder.gep(data, [offset]), stride]
+            on = _Operands._make([*operands, values[4], builder.gep(data, [offset]), stride])
             for count in range(1, max_rows + 1):
-                with builder.if_then(builder.icmp_signed("==", values[0], _I64(count))):
-                    _emit(builder, count, lanes, panels, right[0].dtype, operands)
+                with builder.if_then(builder.icmp_signed("==", values[0], I64(count))):
+                    _Tile(builder, count, lanes, panels, right[0].dtype, on).emit()
 
         return types.void(types.int64, out, left, right, types.int64, ahead), generate
 
