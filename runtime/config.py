@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from runtime.errors import UserError
-from runtime.limits import LONGEST_AUTO_K, MAX_BATCH, MAX_CHUNK, MAX_K
+from runtime.limits import LARGEST_AUTO_TREE, LONGEST_AUTO_K, MAX_BATCH, MAX_CHUNK, MAX_K
 from runtime.proposers.interface import Proposer
 from runtime.proposers.registry import DRAFT_KEYWORDS, NO_DRAFT, draft_name, proposer_for
 from runtime.settings import Lowered, Settings, read_yaml, user_path
@@ -132,8 +132,8 @@ class EngineConfig(Deployment):
     @model_validator(mode="after")
     def _check_tree(self) -> Self:
         # Choosing tokens by their own probability would bias the other methods.
-        if self.tree_depth and (self.verification != "coupled" or self.k == "auto"):
-            raise ValueError("`tree_depth` needs `verification: coupled` and a k other than `auto`")
+        if self.tree_depth and self.verification != "coupled":
+            raise ValueError("`tree_depth` needs `verification: coupled`")
         return self
 
     @model_validator(mode="after")
@@ -181,7 +181,9 @@ class EngineConfig(Deployment):
             return {1: 0}
         if isinstance(self.k, dict):
             return self.k
-        return {1: LONGEST_AUTO_K if self.k == "auto" else self.k}
+        if self.k == "auto":
+            return {1: LARGEST_AUTO_TREE if self.tree_depth else LONGEST_AUTO_K}
+        return {1: self.k}
 
     @property
     def max_k(self) -> int:

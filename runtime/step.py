@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from runtime.limits import MAX_K
 from runtime.params import TokenReport
 from runtime.request import Request
 
@@ -34,7 +35,8 @@ class ScheduledRequest:
     draft_rows: int = 0  # the target.
     lookup: Sequence[int] = ()  # These are the k draft tokens, if they were copied.
     match: int = 0  # Copied tokens follow a match of this length.
-    branches: bool = False  # The draft tokens form a tree.
+    depth_limit: int = MAX_K  # The planner finds no use for draft tokens further ahead.
+    width: int = 0  # Above 0 they form a tree, and the draft reads this many nodes in a pass.
 
 
 class StepOutput(NamedTuple):

@@ -27,7 +27,7 @@ class Plan(NamedTuple):
     rows: Tensor
     k: Tensor
     depth: Tensor
-    branches: Tensor
+    width: Tensor
     draft_uncomputed: Tensor
     draft_rows: Tensor
     lookup: Tensor  # [entries, MAX_K]
@@ -52,7 +52,7 @@ def write_table(step: list[ScheduledRequest], entries: int, padding_slot: int) -
             scheduled.rows,
             scheduled.k,
             scheduled.depth,
-            scheduled.branches,
+            scheduled.width,
         )
         header = *fields, scheduled.draft_uncomputed, scheduled.draft_rows, *scheduled.lookup
         column[: len(header)] = header
@@ -76,7 +76,7 @@ class Shape(NamedTuple):
     k: int
     target: PassSize
     draft: PassSize  # the draft's first pass
-    drafting: tuple[int, ...]  # entries that draft a first token, a second, and so on
+    drafting: tuple[int, ...]  # the rows that guess a first token, a second, and so on
     looks_up: bool
     chunks: tuple[VerifyChunk, ...]
     sampled: bool
@@ -90,16 +90,17 @@ class Shape(NamedTuple):
 
         entries = bucket(len(step)) if padded else len(step)
         picking = [scheduled for scheduled in step if scheduled.rows == scheduled.uncomputed]
-        depths = [scheduled.depth for scheduled in step]
+
+        def drafting(ahead: int) -> int:
+            widths = [max(each.width, 1) if ahead else 1 for each in step if each.depth > ahead]
+            return entries * max(widths) if padded else sum(widths)
+
         return cls(
             entries=entries,
             k=max(scheduled.k for scheduled in step),
             target=size([scheduled.rows + scheduled.k for scheduled in step]),
             draft=size([scheduled.draft_rows for scheduled in step]),
-            drafting=tuple(
-                entries if padded else sum(depth > position for depth in depths)
-                for position in range(max(depths))
-            ),
+            drafting=tuple(map(drafting, range(max(scheduled.depth for scheduled in step)))),
             looks_up=any(scheduled.lookup for scheduled in step),
             chunks=tuple(
                 verify_chunks([w.k for w in picking], verify_chunk, entries if padded else 0)

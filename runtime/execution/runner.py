@@ -40,20 +40,19 @@ class Runner:
     ) -> None:
         self._config, self._target, self._stream = config, target, stream
         self._sequences = Sequences(config.max_batch, capacity.context, stream)
-        self._table_rows = HEADER_ROWS + 2 * -(-capacity.context // BLOCK_TOKENS)
+        self._table_rows = HEADER_ROWS + 2 * -(-self._sequences.tokens.shape[1] // BLOCK_TOKENS)
         self._tables: dict[int, Tensor] = {}  # by bucket of entries
         split = capacity.target_blocks * target.footprint.block_bytes
         self._cache = target.view_cache(arena[:split])
         self._answers = SharedAnswers() if config.lookup_across_requests else None
         self._draft = self._trees = None
-        if draft and config.tree_depth:
-            self._trees = Trees(self._sequences, target, self._cache)
         if draft:
             pool = arena[split:][: capacity.draft_blocks * draft.footprint.block_bytes]
             vocabulary = target.shape.vocabulary
-            self._draft = ModelDrafter(
-                config, draft, pool, vocabulary, self._sequences, self._trees
-            )
+            self._draft = ModelDrafter(config, draft, pool, vocabulary, self._sequences)
+            if config.tree_depth:
+                pools = (target, self._cache), (draft, self._draft.cache)
+                self._trees = Trees(self._sequences, *pools)
         self._hidden = arena.new_empty(
             bucket(config.prefill_chunk), target.shape.width, dtype=target.kernels.compute_dtype
         )
@@ -126,10 +125,9 @@ class Runner:
             ahead = torch.arange(step.shape.k, device=plan.slot.device)
             positions = sequences.length[plan.slot][:, None] + ahead
             sequences.tokens[plan.slot[:, None], positions] = plan.lookup[:, : step.shape.k]
-        if self._draft and step.shape.draft.rows:
-            self._draft.propose(step)
+        nodes = self._draft.propose(step) if self._draft and step.shape.draft.rows else None
         if self._trees and step.shape.k:
-            self._trees.shape(step)
+            self._trees.plant(step, nodes)
 
     def _score(self, step: DeviceStep) -> None:
         """Run every prefill, decode and draft token of the step in one pass over the target."""

@@ -10,6 +10,7 @@ from torch.nn import functional
 from runtime.execution.streams import Stream
 from runtime.kernels.interface import Batch
 from runtime.limits import BLOCK_TOKENS, MAX_K
+from runtime.proposers.branching import WIDEST
 from runtime.request import Request
 from runtime.step import ScheduledRequest
 
@@ -43,7 +44,8 @@ class Sequences:
     def __init__(self, slots: int, context: int, stream: Stream) -> None:
         self.padding_slot, self.stream = slots, stream
         device = stream.device
-        self.tokens = torch.zeros(slots + 1, context + MAX_K + 1, dtype=torch.int32, device=device)
+        columns = context + WIDEST * MAX_K + 1
+        self.tokens = torch.zeros(slots + 1, columns, dtype=torch.int32, device=device)
         self.length = torch.zeros(slots + 1, dtype=torch.int32, device=device)
         self.settings = torch.zeros(slots + 1, 4, device=device)  # as `Kernels.cutoff` takes them
         self.seeds = torch.zeros(slots + 1, dtype=torch.int64, device=device)

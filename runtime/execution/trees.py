@@ -1,102 +1,93 @@
-"""This module chooses a draft tree's nodes, places their rows and accepts a leaf, on the device."""
+"""This module lays draft trees out for the target, and accepts a path of each, on the device."""
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from runtime.execution.beam import Nodes
 from runtime.execution.plan import DeviceStep
 from runtime.execution.sequences import Rows, Sequences
-from runtime.kernels.interface import Array, Batch, Distribution
-from runtime.kernels.noise import gumbel
+from runtime.kernels.interface import Array, Batch
 from runtime.limits import BLOCK_TOKENS, MAX_K
 from runtime.models.transformer import Transformer
-from runtime.proposers.branching import CONFIDENCE_TEMPERATURE, OPTIONS, UNDRAFTED, rank_nodes
 
-
-def best_options(
-    rows: Distribution, seeds: Tensor, positions: Tensor, sampled: bool
-) -> tuple[Tensor, Tensor]:
-    """Return the draft's log confidence in its best few tokens, and those tokens.
-
-    Sampled requests rank them under the noise that they share with the target.
-    """
-    scores = rows.logits.float()
-    if sampled:
-        scores = scores + rows.temperature[:, None] * gumbel(seeds, positions, scores.shape[1])
-        dropped = (rows.logits < rows.cutoff[:, None]) & (rows.temperature[:, None] > 0)
-        scores = scores.masked_fill(dropped, -torch.inf)
-    confidence, tokens = (scores / CONFIDENCE_TEMPERATURE).log_softmax(-1).topk(OPTIONS)
-    return confidence.nan_to_num(-100).clamp(min=-100), tokens.int()
+Pool = tuple[Transformer, Array]  # a model and its KV cache
 
 
 class Trees:
-    """An entry's k nodes lie after its sequence's end: first the chain, and then the leaves.
+    """An entry's k nodes lie after its sequence's end, with every parent before its children.
 
-    An entry that copies, or whose parameters need each row's own history, is a tree with no leaves.
+    An entry that copies, or whose parameters need each row's own history, has a chain.
     """
 
-    def __init__(self, sequences: Sequences, target: Transformer, cache: Array) -> None:
-        self._sequences, self._target, self._cache = sequences, target, cache
-        slots = len(sequences.length)
-        self._confidence = sequences.settings.new_zeros(slots, MAX_K, OPTIONS)
-        self._options = sequences.tokens.new_zeros(slots, MAX_K, OPTIONS)
-        # For each slot, the depth of the root, which is 0, and then of each node.
-        self.depths = sequences.tokens.new_zeros(slots, MAX_K + 2)
+    def __init__(self, sequences: Sequences, target: Pool, draft: Pool) -> None:
+        self._sequences, self._target, self._draft = sequences, target, draft
+        slots, device = len(sequences.length), sequences.length.device
+        self._nodes = nodes = torch.arange(MAX_K, device=device)
+        self._chain = nodes < nodes[:, None]
+        self._mask_bits = (1 << (nodes[:, None] - nodes - 1).clamp(min=0)) * self._chain
+        self._ancestors = self._chain.repeat(slots, 1, 1)
+        self._draft_places = nodes.repeat(slots, 1)
+        # For each slot, these two have a value for the root, which is 0, and then for each node.
+        self.depths = sequences.tokens.new_zeros(slots, MAX_K + 1)
+        self._tree_masks = nodes.new_zeros(slots, MAX_K + 1)
 
-    def offer(
-        self, rows: Distribution, slots: Tensor, positions: Tensor, ahead: int, sampled: bool
-    ) -> None:
-        found = best_options(rows, self._sequences.seeds[slots], positions, sampled)
-        self._confidence[:, ahead][slots], self._options[:, ahead][slots] = found
-
-    def shape(self, step: DeviceStep) -> None:
-        """Replace each branching entry's chain by its k likeliest nodes."""
-        plan, passes, sequences = step.plan, len(step.shape.drafting), self._sequences
-        nodes = torch.arange(step.shape.k, dtype=torch.int32, device=plan.k.device)
-        self.depths[:, 1 : len(nodes) + 1] = nodes + 1
-        if not passes:
-            return
-        nodes = nodes[: passes * OPTIONS]
-        undrafted = (nodes[:passes] >= plan.depth[:, None])[:, :, None]
-        confidence = self._confidence[plan.slot, :passes].masked_fill(undrafted, UNDRAFTED)
-        left_out = rank_nodes(confidence) >= plan.k[:, None]
-        leaf = torch.arange(passes * OPTIONS, device=nodes.device) % OPTIONS > 0
-        order = (2 * left_out + leaf).argsort(stable=True)[:, : len(nodes)]
-        branching, slots = plan.branches[:, None] > 0, plan.slot[:, None]
-        places = sequences.length[slots] + nodes
-        # The chain keeps the very tokens that the draft read, however `topk` broke a tie.
-        self._options[slots, nodes[:passes], 0] = sequences.tokens[slots, places[:, :passes]]
-        chosen = self._options[plan.slot, :passes].flatten(1).gather(1, order)
-        sequences.tokens[slots, places] = chosen.where(branching, sequences.tokens[slots, places])
-        self.depths[slots, nodes + 1] = (order // OPTIONS + 1).int().where(branching, nodes + 1)
+    def plant(self, step: DeviceStep, drafted: Nodes | None) -> None:
+        """Set the step's trees. An entry that the draft model did not serve has a chain."""
+        plan, k, sequences = step.plan, step.shape.k, self._sequences
+        ancestors = self._chain[:k, :k].expand(len(plan.slot), k, k)
+        if drafted:
+            served = plan.depth > 0
+            ancestors = drafted.ancestors.where(served[:, None, None], ancestors)
+            slots = plan.slot.masked_fill(~served, sequences.padding_slot)[:, None]
+            sequences.tokens[slots, sequences.length[slots] + self._nodes[:k]] = drafted.tokens
+            self._draft_places[plan.slot, :k] = drafted.draft_places
+        self._ancestors[plan.slot, :k, :k] = ancestors
+        self.depths[plan.slot, 1 : k + 1] = ancestors.sum(2, dtype=torch.int32) + 1
+        self._tree_masks[plan.slot, 1 : k + 1] = (self._mask_bits[:k, :k] * ~ancestors).sum(2)
 
     def place(self, step: DeviceStep, rows: Rows, batch: Batch) -> Batch:
-        """Give each leaf the position of its depth, and mask all nodes but its ancestors."""
+        """Give each node the position of its depth, and mask all nodes but its ancestors."""
         node = (rows.offset - step.plan.rows[rows.entry] + 1).clamp(min=0) * rows.live
-        skipped = node - self.depths[step.plan.slot[rows.entry], node]
-        return batch._replace(
-            positions=batch.positions - skipped, tree_mask=(1 << skipped.long()) - 1
-        )
+        slots = step.plan.slot[rows.entry]
+        positions = batch.positions - node + self.depths[slots, node]
+        return batch._replace(positions=positions, tree_mask=self._tree_masks[slots, node])
 
-    def accept_leaf(
-        self, step: DeviceStep, entries: slice, accepted: Tensor, drafts: Tensor, picks: Tensor
+    def accept(
+        self, step: DeviceStep, entries: slice, drafts: Tensor, picks: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Extend the accepted path through a leaf, where the target picked one.
+        """Follow the target's picks down each tree, and move that path's KV into the sequence.
 
-        This takes the chain's accepted counts, and grids of the nodes and of the target's picks. It
-        returns the counts and picks of the whole path.
+        `drafts` has a column for each node, and `picks` one for the root and then for each node.
+        Return each path's length, and the picks along it.
         """
-        plan, column = step.plan, accepted[:, None]
-        slots, nodes = plan.slot[entries], torch.arange(drafts.shape[1], device=drafts.device)
-        hits = (drafts == picks.gather(1, column)) & (nodes < plan.k[entries, None])
-        found, leaf = (hits & (self.depths[slots, 1 : len(nodes) + 1] == column + 1)).int().max(1)
-        after = picks.gather(1, (leaf[:, None] + 1).clamp(max=len(nodes) - 1))
+        plan, k = step.plan, step.shape.k
+        slots, nodes = plan.slot[entries], self._nodes[:k]
+        ancestors = self._ancestors[slots, :k, :k]
+        parent_rows = (ancestors * (nodes + 1)).amax(2)
+        missed = (drafts[:, :k] != picks.gather(1, parent_rows)) | (nodes >= plan.k[entries, None])
+        off_path = missed | (ancestors & missed[:, None]).any(2)
+        accepted, path = k - off_path.sum(1), off_path.int().argsort(dim=1, stable=True)
 
-        # The leaf's KV moves to its place in the sequence. An entry with nothing to move repeats
-        # another's move, since skipping it would need a count on the host.
-        moved = torch.stack([leaf, accepted], 1) * found[:, None]
-        moved = moved + (self._sequences.length[slots] * found)[:, None]
-        blocks = plan.target_tables[entries].gather(1, moved // BLOCK_TOKENS)
-        kv_slots = blocks * BLOCK_TOKENS + moved % BLOCK_TOKENS
-        kv_slots = kv_slots.where(found[:, None] > 0, kv_slots[found.argmax(0, keepdim=True)])
-        self._target.move(self._cache, kv_slots[:, 0], kv_slots[:, 1])
-        return accepted + found, after.where(nodes == column + 1, picks)
+        length, count = self._sequences.length[slots][:, None], accepted[:, None]
+        self._move(self._target, plan.target_tables[entries], length, path, nodes < count)
+        # The draft reads the path's last node again, so it needs the KV of only those above.
+        held = (nodes < count - 1) & (plan.width[entries, None] > 1)
+        places = self._draft_places[slots].gather(1, path)
+        self._move(self._draft, plan.draft_tables[entries], length, places, held)
+        return accepted, picks.gather(1, functional.pad(path + 1, (1, 0)))
+
+    def _move(
+        self, pool: Pool, tables: Tensor, length: Tensor, places: Tensor, due: Tensor
+    ) -> None:
+        """Move the KV at `places` past each sequence's end to the first places there, if `due`."""
+        model, cache = pool
+        positions = (
+            torch.stack([places, self._nodes[: due.shape[1]].expand_as(due)]) + length
+        ) * due
+        blocks = tables.expand(2, -1, -1).gather(2, positions // BLOCK_TOKENS)
+        kv_slots = blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS
+        # Skipping a move would need a count on the host. It copies a slot that no move changes onto
+        # itself instead: that of the first token of an entry that moves.
+        unchanged = tables[due.sum(1).argmax(0, keepdim=True), 0] * BLOCK_TOKENS
+        model.move(cache, *kv_slots.where(due, unchanged).flatten(1))

@@ -93,6 +93,9 @@ def _run(kernels: Kernels, tested: Kernels, case: Case) -> Iterator[tuple[str, T
     spoiled[1, -1] = torch.nan
     for variant in (logits, spoiled):
         yield "sampling", kernels.pick(rows._replace(logits=variant), seeds, positions)
+    confidence, options = kernels.best_options(rows, seeds, positions, True)
+    yield "tree", confidence
+    yield "tree", options[:, 0]
     target = rows._replace(temperature=rows.temperature.clamp(min=0.5))
     draft = target._replace(logits=other, cutoff=kernels.cutoff(other, settings))
     offsets = -torch.stack([kernels.log_mass(target), kernels.log_mass(draft)], 1)

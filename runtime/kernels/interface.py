@@ -92,7 +92,10 @@ class Kernels(Protocol):
     def attention(self, queries: Array, cache: Array, layer: int, batch: Batch) -> Array: ...
 
     def move(self, cache: Array, sources: Tensor, destinations: Tensor) -> None:
-        """Copy every layer's keys and values from slot to slot."""
+        """Copy every layer's keys and values from slot to slot.
+
+        A slot that one move writes must not be read by a later one.
+        """
 
     def gated(self, gate_up: Array) -> Array: ...
 
@@ -104,6 +107,14 @@ class Kernels(Protocol):
 
     def pick(self, rows: Distribution, seeds: Tensor, positions: Tensor) -> Tensor:
         """Return each row's best token after Gumbel noise, as int32. A NaN gives NAN_TOKEN."""
+
+    def best_options(
+        self, rows: Distribution, seeds: Tensor, positions: Tensor, sampled: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Return the log confidence in each row's OPTIONS best tokens, and those tokens.
+
+        If any row is `sampled`, tokens are ranked under the noise that `pick` would add.
+        """
 
     def log_mass(self, rows: Distribution) -> Tensor:
         """Return the log of each row's normaliser. Temperatures must be above 0."""

@@ -11,6 +11,7 @@ from torch.nn import functional
 from runtime.kernels.interface import Array, Batch, Distribution, Matrix
 from runtime.kernels.noise import RESIDUAL_FLOOR, gumbel
 from runtime.limits import BLOCK_TOKENS
+from runtime.proposers.branching import CONFIDENCE_TEMPERATURE, NO_CONFIDENCE, OPTIONS
 from runtime.step import NAN_TOKEN
 
 
@@ -156,6 +157,17 @@ class ReferenceKernels:
         logits = rows.logits.float()
         scores = logits + rows.temperature[:, None] * gumbel(seeds, positions, logits.shape[1])
         return _best(scores.masked_fill(logits < rows.cutoff[:, None], -torch.inf))
+
+    def best_options(
+        self, rows: Distribution, seeds: Tensor, positions: Tensor, sampled: bool
+    ) -> tuple[Tensor, Tensor]:
+        scores = rows.logits.float()
+        if sampled:
+            scores = scores + rows.temperature[:, None] * gumbel(seeds, positions, scores.shape[1])
+            dropped = (rows.logits < rows.cutoff[:, None]) & (rows.temperature[:, None] > 0)
+            scores = scores.masked_fill(dropped, -torch.inf)
+        confidence, tokens = (scores / CONFIDENCE_TEMPERATURE).log_softmax(-1).topk(OPTIONS)
+        return confidence.nan_to_num(NO_CONFIDENCE).clamp(min=NO_CONFIDENCE), tokens.int()
 
     def log_mass(self, rows: Distribution) -> Tensor:
         return scaled(rows).logsumexp(-1)

@@ -1,10 +1,14 @@
 """`k: auto` gives each step's rows to the draft tokens likeliest to be accepted, while they pay."""
 
+import heapq
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
+from runtime.proposers.branching import OPTIONS
+from runtime.proposers.interface import Proposer
 from runtime.step import DRAFT_REREAD, ScheduledRequest
 
 _HOPE = 0.6  # the acceptance assumed before any is seen, with the weight of one token
@@ -15,6 +19,7 @@ _MEMORY = 0.985  # the share of a record that each further token leaves standing
 _FADE = 0.998
 _LONGEST_MATCH = 8
 _WORTH_IT = 1.01
+_RUNNER_UP = 0.45  # the chance that a node is right, given that its better siblings are wrong
 
 
 class PassCosts(NamedTuple):
@@ -30,47 +35,78 @@ class _Record:
     tries: float = 0
 
 
+@lru_cache(maxsize=4096)
+def _tree_nodes(chance: float, count: int, deepest: int) -> list[tuple[float, int]]:
+    """Return the chance and depth of a typical tree's nodes, given that of a first choice."""
+    options = [chance] + [
+        min((1 - chance) * _RUNNER_UP * (1 - _RUNNER_UP) ** rank, chance)
+        for rank in range(OPTIONS - 1)
+    ]
+    nodes: list[tuple[float, int]] = []
+    frontier = [(-1.0, 0)]
+    while frontier and len(nodes) <= count:
+        against, depth = heapq.heappop(frontier)
+        nodes.append((-against, depth))
+        for option in options if depth < deepest else ():
+            heapq.heappush(frontier, (against * option, depth + 1))
+    return nodes[1:]
+
+
 class AdaptiveLengths:
-    def __init__(self, costs: PassCosts) -> None:
-        self._costs = costs
+    def __init__(self, costs: PassCosts, proposer: Proposer, tree_depth: int) -> None:
+        self._costs, self._branches, self._tree_depth = costs, proposer.branches, tree_depth
         # Under 0, the draft model's record; above, that of copies after a match of that length.
         self._records: dict[int, _Record] = defaultdict(_Record)
 
     def observe(self, scheduled: ScheduledRequest, accepted: int) -> None:
-        tries = min(accepted + 1, scheduled.k)  # those after the first miss were never tested
+        depth = scheduled.depth or scheduled.k
+        tries = min(accepted + 1, depth)  # those after the first miss were never tested
+        # Runners-up hide some of the first choices' misses, so a tree's miss stands for several.
+        hits = tries - (tries - accepted) / (1 - _RUNNER_UP) ** min(scheduled.k / depth - 1, 1)
         record, kept = self._records[min(scheduled.match, _LONGEST_MATCH)], _MEMORY**tries
-        record.hits, record.tries = record.hits * kept + accepted, record.tries * kept + tries
+        record.hits, record.tries = record.hits * kept + hits, record.tries * kept + tries
         if not scheduled.match:
             request = scheduled.request
-            request.recent_hits = request.recent_hits * kept + accepted
+            request.recent_hits = request.recent_hits * kept + hits
             request.recent_tries = request.recent_tries * kept + tries
 
     def choose(self, step: list[ScheduledRequest], most: list[int]) -> list[int]:
-        """Return a k of at most `most` for each decode, for the most expected tokens a second."""
+        """Return a k of at most `most` for each decode, for the most expected tokens a second.
+
+        This also sets the depth that each tree may reach.
+        """
         for record in self._records.values():
             record.hits *= _FADE
             record.tries *= _FADE
         offers = []
         for index, scheduled in enumerate(step):
-            chance = self._chance(scheduled)
-            offers += [(-(chance**depth), depth, index) for depth in range(1, most[index] + 1)]
+            chance = max(self._chance(scheduled), 0)
+            if not scheduled.match and self._branches(scheduled):
+                deepest = min(self._tree_depth, scheduled.depth_limit)
+                nodes = _tree_nodes(round(chance, 2), most[index], deepest)
+                offers += [(-each, depth, index) for each, depth in nodes]
+            else:
+                offers += [(-(chance**depth), depth, index) for depth in range(1, most[index] + 1)]
         offers.sort()
 
         target, draft = self._costs
         tokens, drafting_seconds = float(len(step)), 0.0
         best, taken = _WORTH_IT * tokens / target(len(step)), 0
         drafting = [0] * (max(most) + 1)  # requests in each of the draft's passes
+        depths = [0] * len(step)
         for count, (against, depth, index) in enumerate(offers, 1):
             tokens -= against
-            if not step[index].match:
+            if not step[index].match and depth > depths[index]:
+                depths[index] = depth
                 rows, drafting[depth] = drafting[depth], drafting[depth] + 1
                 drafting_seconds += draft(rows + 1) - (draft(rows) if rows else 0)
                 drafting_seconds += self._catch_up_seconds(step[index]) if depth == 1 else 0
             if (rate := tokens / (target(len(step) + count) + drafting_seconds)) > best:
                 best, taken = rate, count
-        chosen = [0] * len(step)
-        for _, _, index in offers[:taken]:
+        chosen, depths = [0] * len(step), [0] * len(step)
+        for _, depth, index in offers[:taken]:
             chosen[index] += 1
+            step[index].depth_limit = depths[index] = max(depths[index], depth)
         return chosen
 
     def _chance(self, scheduled: ScheduledRequest) -> float:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from runtime.proposers.branching import OPTIONS
+from runtime.proposers.branching import beam_width, most_nodes
 from runtime.proposers.interface import DraftKv, Proposer
 from runtime.step import DRAFT_REREAD, ScheduledRequest
 
@@ -23,10 +23,14 @@ class DraftModel(Proposer):
     def copy_length(self, match: int, k: int) -> int:
         return min(k, match) if 0 < self.copy_from <= match else 0
 
+    def branches(self, scheduled: ScheduledRequest) -> bool:
+        return self.tree_depth > 0 and not scheduled.request.params.per_request
+
     def plan_model(self, scheduled: ScheduledRequest, k: int, budget: int, kv: DraftKv) -> int:
         length, block_table = scheduled.length, scheduled.request.draft
         k = min(k, kv.context - length + 1)
-        if k < 1 or not _reserve(scheduled, length + k - 1, kv):
+        depth, width = self._shape(scheduled, k)
+        if k < 1 or not _reserve(scheduled, length + max(k - 1, (depth - 1) * width), kv):
             kv.pool.release(block_table)
             return 0
         scheduled.draft_uncomputed = uncomputed = length - block_table.computed
@@ -36,17 +40,17 @@ class DraftModel(Proposer):
             block_table.computed += catch_up
         else:
             scheduled.draft_rows = uncomputed
-            scheduled.k = scheduled.depth = min(k, budget - catch_up)
-            if self.tree_depth:
-                self._make_tree(scheduled)
+            k = min(k, budget - catch_up)
+            scheduled.depth, scheduled.width = self._shape(scheduled, k)
+            scheduled.k = min(k, most_nodes(scheduled.depth, scheduled.width))
             block_table.computed = length + scheduled.k + 1 - DRAFT_REREAD
         kv.counters.catch_up_tokens += catch_up
         return catch_up
 
-    def _make_tree(self, scheduled: ScheduledRequest) -> None:
-        scheduled.branches = not scheduled.request.params.per_request
-        scheduled.depth = min(scheduled.k, self.tree_depth)
-        scheduled.k = min(scheduled.k, scheduled.depth * (OPTIONS if scheduled.branches else 1))
+    def _shape(self, scheduled: ScheduledRequest, k: int) -> tuple[int, int]:
+        """Return the depth and width for k draft tokens."""
+        depth = min(k, self.tree_depth or k, scheduled.depth_limit)
+        return depth, beam_width(k) if self.branches(scheduled) else 0
 
 
 class DraftHead(DraftModel):

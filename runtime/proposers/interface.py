@@ -37,6 +37,10 @@ class Proposer(Protocol):
         """Return how many tokens to copy, at most `k`, after a match of `match` tokens."""
         return 0
 
+    def branches(self, scheduled: ScheduledRequest) -> bool:
+        """Return whether its model would draft a tree for this request."""
+        return False
+
     def plan_model(self, scheduled: ScheduledRequest, k: int, budget: int, kv: DraftKv) -> int:
         """Plan up to `k` tokens from its model for a request that copies none.
 

@@ -27,16 +27,16 @@ class DraftPlanner:
         self.adaptive = None
         if config.k == "auto":
             assert pass_costs is not None
-            self.adaptive = AdaptiveLengths(pass_costs)
+            self.adaptive = AdaptiveLengths(pass_costs, proposer, config.tree_depth)
 
     def plan(self, step: list[ScheduledRequest], batch: int, budget: int) -> int:
         """Give each decode its draft tokens, and return how much of `budget` that took."""
         k = min(self._k_by_batch[batch], budget // len(step))
         if not k:
             return 0
-        lengths = [min(k, each.request.max_length - each.length - 1) for each in step]
-        if self._proposer.needs_last_token:
-            lengths = list(map(self._look_up, step, lengths))
+        for scheduled in step:
+            scheduled.depth_limit = min(k, scheduled.request.max_length - scheduled.length - 1)
+        lengths = [self._most(scheduled, k) for scheduled in step]
         if self.adaptive:
             lengths = self.adaptive.choose(step, lengths)
         unclaimed = budget - k * len(step)
@@ -52,10 +52,14 @@ class DraftPlanner:
             unclaimed = allowance - scheduled.k
         return budget - unclaimed
 
-    def _look_up(self, scheduled: ScheduledRequest, k: int) -> int:
+    def _most(self, scheduled: ScheduledRequest, k: int) -> int:
         """Return how many tokens to copy, or else how many the proposer's model may draft."""
-        match, tokens = self._lookup(scheduled.request, k)
-        if count := self._proposer.copy_length(match, len(tokens)):
-            scheduled.match, scheduled.lookup = match, tokens
-            return count
-        return k if self._proposer.needs_kv else 0
+        proposer, ahead = self._proposer, scheduled.depth_limit
+        if proposer.needs_last_token:
+            match, tokens = self._lookup(scheduled.request, ahead)
+            if count := proposer.copy_length(match, len(tokens)):
+                scheduled.match, scheduled.lookup = match, tokens
+                return count
+            if not proposer.needs_kv:
+                return 0
+        return k if ahead and proposer.branches(scheduled) else ahead

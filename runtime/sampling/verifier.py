@@ -119,11 +119,11 @@ class Verifier:
         entries = slice(chunk.first, chunk.stop)
         drafts = sequences.tokens[slots, sequences.length[slots] + rows.offset]
         picks = self._kernels.pick(target, sequences.seeds[slots], positions)
+        drafts, picks = drafts[grid], picks[grid]
+        if self._trees and step.shape.k:
+            return self._trees.accept(step, entries, drafts, picks)
         # Accept-if-equal: the rule for coupled sampling, for greedy requests and for lookups.
-        keeps = picks == drafts
-        if self._trees:
-            keeps &= self._trees.depths[slots, rows.offset + 1] == rows.offset + 1  # on the chain
-        accepted, drafts, picks = methods.leading_run(keeps[grid], k), drafts[grid], picks[grid]
+        accepted = methods.leading_run(picks == drafts, k)
         columns = torch.arange(grid.shape[1], device=grid.device)
         if self._method == "synthetic":
             chances = self._synthetic_chances[: grid.shape[1]]
@@ -135,10 +135,7 @@ class Verifier:
             applies = (target.temperature[grid[:, 0]] > 0) & (step.plan.depth[entries] > 0)
             accepted = tested.where(applies, accepted)
             picks = resampled[grid].where(applies[:, None], picks)
-        on_chain = columns < accepted[:, None]
-        if self._trees and step.shape.k:
-            accepted, picks = self._trees.accept_leaf(step, entries, accepted, drafts, picks)
-        return accepted, drafts.where(on_chain, picks)
+        return accepted, drafts.where(columns < accepted[:, None], picks)
 
     def _test_independent(
         self, layout: _Layout, target: Distribution, draft: Distribution

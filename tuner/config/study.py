@@ -99,6 +99,7 @@ class SearchSettings(Settings):
     k: Annotated[tuple[DraftLength, ...], _range_of(DraftLength, _every)] = (
         *_every(1, 8),
         11,
+        13,
         15,
         "auto",
     )

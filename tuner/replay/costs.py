@@ -29,7 +29,7 @@ class StepLoad(NamedTuple):
     rows: int
     draft_rows: int  # in the draft's first pass
     ks: tuple[int, ...]  # of the entries that pick a token
-    depths: tuple[int, ...]  # of those that use the draft model
+    depths: tuple[int, ...]  # of those that use the draft model, once for each row of a pass
     keys: int
     pairs: int
     draft_keys: int
@@ -52,7 +52,7 @@ def describe(step: list[ScheduledRequest]) -> StepLoad:
             end = scheduled.length - scheduled.draft_uncomputed + count
             draft_rows += count
             draft_keys += (scheduled.depth or 1) * end
-            depths.append(scheduled.depth)
+            depths += [scheduled.depth] * (scheduled.width or 1)
             draft_pairs += count * (end - count // 2)
     return StepLoad(
         len(step), rows, draft_rows, tuple(ks), tuple(depths), keys, pairs, draft_keys, draft_pairs

@@ -3,12 +3,14 @@
 Speculation does not change the text, so this decides acceptance for every k.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import count, islice
 
 import numpy as np
 
 from runtime.limits import MAX_K
-from runtime.proposers.branching import OPTIONS, rank_nodes
+from runtime.proposers.branching import WORTH_A_PASS
 from runtime.proposers.lookup import SuffixIndex
 from tuner.workload.corpus import Prompt
 
@@ -64,20 +66,38 @@ class Record:
             hits = np.array(guesses.coupled)
         return [_leading(hits[start : start + MAX_K]) for start in range(len(hits))]
 
-    def tree_runs(self, index: int, draft: str, k: int, depth: int) -> list[int]:
-        """Return how many tokens of a tree of `k` nodes are accepted.
+    def tree_runs(self, index: int, draft: str, k: int, depth: int, width: int) -> list[int]:
+        """Return how many tokens of a tree of `k` nodes are accepted."""
+        levels = list(islice(self._beam_search(index, draft, width), depth))
+        every = np.hstack([chances for chances, _, _ in levels])
+        return sum(
+            np.isfinite(true) & ((every > true[:, None]).sum(1) < k) for _, _, true in levels
+        ).tolist()
+
+    def tree_promise(self, index: int, draft: str, width: int) -> list[int]:
+        """Return after how many passes the beam is no longer worth another."""
+        beams = islice(self._beam_search(index, draft, width), MAX_K)
+        return (1 + sum(np.exp(beam).sum(1) >= WORTH_A_PASS for _, beam, _ in beams)).tolist()
+
+    def _beam_search(
+        self, index: int, draft: str, width: int
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """For each depth, yield the log chances of its nodes, of the beam, and of the true node.
 
         Past a miss the real draft reads a wrong token, which no record holds. Its confidence there
         is taken from the true text.
         """
         guesses = self.guesses[draft][index]
-        starts = np.arange(len(guesses.option))
-        ahead = (starts[:, None] + np.arange(depth)) % len(starts)
-        chosen = (rank_nodes(np.array(guesses.confidence)[ahead]) < k).reshape(-1, depth, OPTIONS)
-        option = np.array(guesses.option)[ahead]
-        present = np.take_along_axis(chosen, option[:, :, None], 2)[:, :, 0] & (option >= 0)
-        chain = (present & (option == 0)).cumprod(1).sum(1)
-        return (chain + np.pad(present, ((0, 0), (0, 1)))[starts, chain]).tolist()
+        confidence, option = np.array(guesses.confidence), np.array(guesses.option)
+        starts = np.arange(len(option))
+        in_truth = np.where(option >= 0, confidence[starts, option], -np.inf)
+        beam, true = np.zeros((len(starts), 1)), np.zeros(len(starts))
+        for ahead in count():
+            at = (starts + ahead) % len(starts)
+            chances = (beam[:, :, None] + confidence[at, None]).reshape(len(starts), -1)
+            beam, true = np.sort(chances)[:, -width:], true + in_truth[at]
+            yield chances, beam, true
+            true = np.where(true >= beam[:, 0], true, -np.inf)
 
     def lookups(self, index: int) -> tuple[list[int], list[int]]:
         """Return the longest match's length, and how many of the tokens after it are accepted."""

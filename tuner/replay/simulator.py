@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache
 from itertools import cycle, islice
 from typing import NamedTuple
 
 from runtime.budget import Capacity, Footprint
 from runtime.config import EngineConfig
 from runtime.limits import MAX_K
+from runtime.proposers.branching import stop_after, sure_passes
 from runtime.proposers.registry import proposer_for
 from runtime.request import Request
 from runtime.scheduler import Scheduler
@@ -42,7 +43,7 @@ class _Device:
     def __init__(self, simulator: "Simulator", policy: ReplayPolicy, config: EngineConfig) -> None:
         chunk, padded = config.verify_chunk, simulator.costs.padded
         self._timer = simulator.timer(config.draft, chunk)
-        self._tree_runs = partial(simulator.tree_runs, draft=config.draft)
+        self._simulator, self._stops_early = simulator, config.tree_depth > 0 and not padded
         self._now = self._free_at = 0.0
         self._config, self._policy = config, policy
         self._head_passes = cache(
@@ -59,20 +60,25 @@ class _Device:
         return request.state.matches[request.output_length], range(k)
 
     def launch(self, step: list[ScheduledRequest]) -> Callable[[], StepOutput]:
+        picking = [scheduled for scheduled in step if scheduled.rows == scheduled.uncomputed]
+        for scheduled in picking:
+            script = scheduled.request.state
+            if script.epoch != scheduled.epoch:
+                script.epoch, script.position = scheduled.epoch, scheduled.request.output_length
+        if self._stops_early:
+            stop_after(picking, max(map(self._passes, picking), default=0))
         picked = []
-        for scheduled in step:
-            if scheduled.rows == scheduled.uncomputed:
-                script = scheduled.request.state
-                if script.epoch != scheduled.epoch:
-                    script.epoch, script.position = scheduled.epoch, scheduled.request.output_length
-                start = script.position
-                if scheduled.branches:
-                    runs = self._tree_runs(script.source, k=scheduled.k, depth=scheduled.depth)
-                    run = runs[start % len(runs)]
-                else:
-                    run = (script.chain_runs if scheduled.depth else script.lookup_runs)[start]
-                script.position = start + 1 + (run if run < scheduled.k else scheduled.k)
-                picked.append(script.tokens[start : script.position])
+        for scheduled in picking:
+            script = scheduled.request.state
+            start = script.position
+            if scheduled.width:
+                shape = scheduled.k, scheduled.depth, scheduled.width
+                runs = self._simulator.tree_runs(script.source, self._config.draft, *shape)
+                run = runs[start % len(runs)]
+            else:
+                run = (script.chain_runs if scheduled.depth else script.lookup_runs)[start]
+            script.position = start + 1 + (run if run < scheduled.k else scheduled.k)
+            picked.append(script.tokens[start : script.position])
         load = self._policy.step_load(describe(step), self._config)
         factor = self._policy.correction(self._config, load.entries)
         draft, score, verify, host = self._timer(load)
@@ -87,6 +93,14 @@ class _Device:
             return StepOutput(picked, (draft, score, verify), passes, {})
 
         return wait
+
+    def _passes(self, scheduled: ScheduledRequest) -> int:
+        """Return the passes that the draft would make for this request alone."""
+        if not scheduled.width:
+            return scheduled.depth
+        script = scheduled.request.state
+        promise = self._simulator.tree_promise(script.source, self._config.draft, scheduled.width)
+        return max(promise[script.position % len(promise)], sure_passes(scheduled))
 
 
 class Machine(NamedTuple):
@@ -113,6 +127,7 @@ class Simulator:
         self._lookups = cache(self.record.lookups)
         self._chain_runs = cache(self.record.chain_runs)
         self.tree_runs = cache(self.record.tree_runs)
+        self.tree_promise = cache(self.record.tree_promise)
         self.timer = cache(self.costs.timer)
         self._pass_costs = cache(self.costs.pass_costs)
         self._sharded = {n: Simulator(self.record, *each) for n, each in self.sharded.items()}

@@ -8,7 +8,7 @@ from runtime.proposers.registry import NO_DRAFT, proposer_for
 from tuner.config.study import Study
 
 Knobs = dict[str, Any]
-_DEPTHS, _MATCHES = (3, 4, 5, 6, 8), (3, 5, 8)
+_DEPTHS, _MATCHES = (3, 4, 5, 6, 8, 11), (3, 5, 8)
 NEVER = 0  # as a batch size at which k changes
 
 
@@ -56,7 +56,7 @@ class Space:
             knobs["k"] = pick("k")
         if proposer.needs_kv:
             knobs |= {name: pick(name) for name in ("draft_kv_share", "verification", "copy_from")}
-            if knobs["verification"] == "coupled" and knobs["k"] != "auto":
+            if knobs["verification"] == "coupled":
                 knobs["tree_depth"] = pick("tree_depth")
         if isinstance(knobs.get("k"), int) and len(self.values["off_from"]) > 1:
             knobs |= {name: pick(name) for name in ("busy_from", "off_from")}

@@ -18,8 +18,7 @@ from torch import Tensor
 from runtime.kernels.cpu import attention, linear, panels, rows, sampling
 from runtime.kernels.cpu.jit import kernel
 from runtime.kernels.interface import Array, Batch, Distribution, Matrix
-from runtime.kernels.reference import ReferenceKernels, move_slots
-from runtime.limits import BLOCK_TOKENS
+from runtime.kernels.reference import ReferenceKernels
 
 
 class CpuKernels(ReferenceKernels):
@@ -81,9 +80,7 @@ class CpuKernels(ReferenceKernels):
         )
 
     def move(self, cache: Array, sources: Tensor, destinations: Tensor) -> None:
-        keys = cache.reshape(*cache.shape[:4], -1, BLOCK_TOKENS)[:, :, 0].swapaxes(-1, -2)
-        for part in (keys, cache[:, :, 1]):
-            move_slots(part, self.adopt(sources), self.adopt(destinations))
+        rows.move(cache, self.adopt(sources.long()), self.adopt(destinations.long()))
 
     def gated(self, gate_up: Array) -> Array:
         return rows.gated(gate_up)
@@ -94,6 +91,12 @@ class CpuKernels(ReferenceKernels):
 
     def pick(self, rows: Distribution, seeds: Tensor, positions: Tensor) -> Tensor:
         return torch.from_numpy(sampling.pick(*map(self.adopt, (*rows, seeds, positions))))
+
+    def best_options(
+        self, rows: Distribution, seeds: Tensor, positions: Tensor, sampled: bool
+    ) -> tuple[Tensor, Tensor]:
+        confidence, tokens = sampling.best_options(*map(self.adopt, (*rows, seeds, positions)))
+        return torch.from_numpy(confidence), torch.from_numpy(tokens)
 
 
 class _CompiledKernels(NamedTuple):

@@ -7,7 +7,15 @@ from typing import Any
 
 from numba import njit
 
-_SOURCES = sorted(Path(__file__).parent.glob("*.py"))
+_RUNTIME = Path(__file__).parents[2]
+# Compiled code holds functions and constants from these files.
+_SOURCES = [
+    *sorted(_RUNTIME.glob("kernels/cpu/*.py")),
+    *(
+        _RUNTIME / f"{name}.py"
+        for name in ("kernels/noise", "limits", "proposers/branching", "step")
+    ),
+]
 _DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()
 _NOT_LOOPS = "comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil", "fusion"
 

@@ -110,3 +110,23 @@ def rope_store(
         for each in prange(kv_heads):
             _rope_head(split, rotation, cache, layer, slot_mapping, queries, np.int64(each))
     return queries
+
+
+@kernel(threads=True)
+def move(cache: np.ndarray, sources: np.ndarray, destinations: np.ndarray) -> None:
+    """Copy KV from slot to slot, in order. No slot may be read after it has been written."""
+    blocks, layers, _, kv_heads, _, size = cache.shape
+    keys = cache.reshape(blocks, layers, 2, kv_heads, size, BLOCK_TOKENS)
+    for layer in prange(layers):
+        for index in range(len(sources)):
+            block, offset = divmod(sources[index], BLOCK_TOKENS)
+            to_block, to_offset = divmod(destinations[index], BLOCK_TOKENS)
+            for head in range(kv_heads if sources[index] != destinations[index] else 0):
+                for i in range(size):
+                    keys[to_block, layer, 0, head, i, to_offset] = keys[
+                        block, layer, 0, head, i, offset
+                    ]
+                for i in range(size):
+                    cache[to_block, layer, 1, head, to_offset, i] = cache[
+                        block, layer, 1, head, offset, i
+                    ]

@@ -5,19 +5,43 @@ from typing import Any
 import numpy as np
 
 from runtime.kernels.cpu.jit import kernel
-from runtime.kernels.cpu.scalars import exp, largest, total
+from runtime.kernels.cpu.scalars import exp, largest, log, total
 from runtime.kernels.noise import ALMOST_ONE, MULTIPLIERS, TOKEN_OFFSET
+from runtime.proposers.branching import CONFIDENCE_TEMPERATURE, NO_CONFIDENCE, OPTIONS
 from runtime.step import NAN_TOKEN
 
 _F32 = np.float32
-_LONG_SHOT = 7.0  # noise stays below this unless the uniform is below e**-7
+_U32 = np.uint32
+_NOISE_ERROR = 1e-3  # far above that of `_rough_scores`
+_STRETCH = 256
 
 
 @kernel(inline="always")
 def _mix(value: Any) -> Any:
-    value = (value ^ (value >> 16)) * MULTIPLIERS[0] & 0xFFFFFFFF
-    value = (value ^ (value >> 15)) * MULTIPLIERS[1] & 0xFFFFFFFF
-    return value ^ (value >> 15)
+    value = _U32(_U32(_U32(value) ^ _U32(value) >> _U32(16)) * _U32(MULTIPLIERS[0]))
+    value = _U32(_U32(value ^ value >> _U32(15)) * _U32(MULTIPLIERS[1]))
+    return _U32(value ^ value >> _U32(15))
+
+
+@kernel(inline="always")
+def _uniform(key: Any, token: int) -> Any:
+    bits = _mix(key ^ _mix(token + TOKEN_OFFSET))
+    return min((_F32(bits) + _F32(0.5)) * _F32(2.0**-32), _F32(ALMOST_ONE))
+
+
+@kernel()
+def _rough_scores(line: np.ndarray, heat: Any, cutoff: Any, key: Any) -> np.ndarray:
+    """Return the logits with their noise, from logarithms that are less exact but vectorise."""
+    if not heat:
+        return line
+    scores = np.empty_like(line)
+    for token in range(len(line)):
+        uniform = _uniform(key, token)
+        series = uniform * (_F32(1) + uniform * (_F32(1 / 2) + uniform * _F32(1 / 3)))
+        waiting = series if uniform < _F32(0.02) else -log(_F32(1) - uniform)
+        score = line[token] - heat * log(waiting)
+        scores[token] = _F32(-np.inf) if line[token] < cutoff else score
+    return scores
 
 
 @kernel()
@@ -31,24 +55,52 @@ def pick(
     picks = np.full(len(logits), NAN_TOKEN, np.int32)
     for row in range(len(logits)):
         line, heat = logits[row], temperature[row]
-        top = largest(line)
-        if not np.isfinite(top) or np.isnan(total(line)):
+        if not np.isfinite(largest(line)) or np.isnan(total(line)):
             continue
-        key = _mix(seeds[row] ^ _mix(np.int64(positions[row])))
-        floor, best = cutoff[row] if heat else top, _F32(-np.inf)
-        for token in range(len(line)):
-            score = line[token]
-            if score < floor:
+        key = _mix(_U32(seeds[row]) ^ _mix(positions[row]))
+        rough = _rough_scores(line, heat, cutoff[row], key)
+        top, best = largest(rough), _F32(-np.inf)
+        floor = top - (heat * _NOISE_ERROR + abs(top) * 1e-6)
+        for first in range(0, len(line), _STRETCH):
+            if largest(rough[first : first + _STRETCH]) < floor:
                 continue
-            if heat:
-                bits = _mix(key ^ _mix(token + TOKEN_OFFSET))
-                if score + heat * _LONG_SHOT < best and bits > 2**32 * np.exp(-_LONG_SHOT):
-                    continue
-                uniform = min((_F32(bits) + _F32(0.5)) * _F32(2.0**-32), _F32(ALMOST_ONE))
-                score += heat * -np.log(-np.log1p(-uniform))
-            if score > best:
-                best, picks[row] = score, token
+            for token in range(first, min(first + _STRETCH, len(line))):
+                if rough[token] >= floor:
+                    score = line[token] + heat * -np.log(-np.log1p(-_uniform(key, token)))
+                    if score > best:
+                        best, picks[row] = score, token
     return picks
+
+
+@kernel()
+def best_options(
+    logits: np.ndarray,
+    temperature: np.ndarray,
+    cutoff: np.ndarray,
+    seeds: np.ndarray,
+    positions: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    confidence = np.full((len(logits), OPTIONS), NO_CONFIDENCE, np.float32)
+    tokens = np.empty((len(logits), OPTIONS), np.int32)
+    for row in range(len(logits)):
+        key = _mix(_U32(seeds[row]) ^ _mix(positions[row]))
+        scores, best = _rough_scores(logits[row], temperature[row], cutoff[row], key), tokens[row]
+        for first in range(0, len(scores), _STRETCH):
+            if first and largest(scores[first : first + _STRETCH]) <= scores[best[-1]]:
+                continue
+            for token in range(first, min(first + _STRETCH, len(scores))):
+                rank = min(token, OPTIONS)
+                while rank and scores[token] > scores[best[rank - 1]]:
+                    best[min(rank, OPTIONS - 1)], rank = best[rank - 1], rank - 1
+                if rank < OPTIONS:
+                    best[rank] = token
+        top, heat = scores[best[0]], _F32(CONFIDENCE_TEMPERATURE)
+        log_mass = np.log(total(_weights(scores, top, heat)))
+        for rank in range(OPTIONS):
+            value = (scores[best[rank]] - top) / heat - log_mass
+            if value > NO_CONFIDENCE:
+                confidence[row, rank] = value
+    return confidence, tokens
 
 
 @kernel()

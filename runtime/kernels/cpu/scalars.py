@@ -87,6 +87,18 @@ def exp(x: Any) -> Any:
     return _F32(0) if x < _F32(-87) else series * power
 
 
+@kernel(inline="always")
+def log(x: Any) -> Any:
+    """Return the natural logarithm of a positive, normal fp32 value, to one part in 10**6."""
+    bits = _F32(x).view(np.int32)
+    power = np.int32(np.int32(bits - 0x3F3504F3) >> 23)  # which leaves a factor within 2**±0.5
+    near_one = np.int32(bits - np.int32(power << 23)).view(np.float32)
+    ratio = (near_one - _F32(1)) / (near_one + _F32(1))
+    square = ratio * ratio
+    series = _fma(_fma(_fma(2 / 7, square, 2 / 5), square, 2 / 3), square, 2)
+    return _fma(_F32(power), 0.6931471805599453, series * ratio)
+
+
 # Reordering lets these vectorise. The order then depends on the length alone, never on the batch.
 @kernel(fastmath={"reassoc"})
 def total(values: np.ndarray) -> Any:

@@ -8,7 +8,6 @@ import torch
 from runtime.engine import Engine
 from runtime.errors import UserError
 from runtime.execution.teacher_forcing import teacher_force
-from runtime.execution.trees import best_options
 from runtime.models.transformer import Transformer
 from runtime.params import ENDLESS
 from runtime.proposers.branching import OPTIONS
@@ -55,12 +54,12 @@ def record_guesses(
 ) -> Guesses:
     request = Request(prompt.tokens, prompt.params, stop_ids)
     request.tokens += answer.tokens
-    guesses, kernels = Guesses([], []), draft.kernels
+    guesses, kernels, sampled = Guesses([], []), draft.kernels, prompt.params.temperature > 0
     truth = torch.tensor(request.tokens, device=kernels.device)
     for rows, seeds, positions in teacher_force(draft, request, len(prompt.tokens), vocabulary):
         tokens = truth[positions]
         guesses.coupled += (kernels.pick(rows, seeds, positions) == tokens).tolist()
-        confidence, options = best_options(rows, seeds, positions, bool(prompt.params.temperature))
+        confidence, options = kernels.best_options(rows, seeds, positions, sampled)
         found, option = (options == tokens[:, None]).max(1)
         guesses.confidence += confidence.double().round(decimals=4).tolist()
         guesses.option += option.masked_fill(~found, -1).tolist()
