@@ -1,27 +1,37 @@
-"""This times our server beside vLLM and llama-server, all with one client.
+"""This times our server beside vLLM, llama-server and AMD PACE, all with one client.
 
     python -m experiments.benchmarks.peers CONFIG --peers DIR --prompts FILE
 
-DIR holds bin/vllm, bin/llama-server, 1.7B.gguf (bf16) and 135M-q8.gguf. A short screening finds the
-best peer and k at one request and at eight. Ours and that peer then take turns. Only one server
-runs at a time; the others are suspended. The same command resumes.
+DIR holds bin/vllm, bin/llama-server, bin/pace-server, 1.7B.gguf (bf16) and 135M-q8.gguf. Each
+setting of each peer first runs every scenario once. In each scenario, ours then takes turns with
+the peer that had the most tokens per second, and with the one that had the quickest first token.
+Only one server runs at a time; the others are suspended. The same command resumes.
 """
 
 import argparse
 import json
+import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
 from experiments.benchmarks.servers import Server, our_command, serving, stream_chats
+from runtime.ports import free_port
 from tuner.config.study import BUILT_IN_TARGET
 from tuner.storage.folder import StudyFolder
 from tuner.workload.prompts import sample_prompts
 
 REPEATS = 3
 LONG_PROMPT_CHARACTERS = 8400  # about 2,000 tokens of English
+# PACE drafts only with models that were trained for parallel drafting, and SmolLM2 has none.
+SETTINGS = [
+    *(f"vllm k={k}" for k in (0, 2, 4)),
+    *(f"vllm-eager k={k}" for k in (0, 4)),
+    *(f"llama-server k={k}" for k in (0, 5)),
+    "pace k=0",
+]
 
 
 class Scenario(NamedTuple):
@@ -32,51 +42,38 @@ class Scenario(NamedTuple):
     prompts: str = "mixed"
 
 
-SCREENING = {1: Scenario(1, 2, 32), 8: Scenario(8, 8, 24, prompts="short")}
 SCENARIOS = {
-    "1 at a time": Scenario(1, 3, 64),
+    "1 at a time": Scenario(1, 5, 64),
     "8 at a time": Scenario(8, 8, 64),
-    "temperature 0.8": Scenario(1, 2, 48, 0.8),
+    "temperature 0.8": Scenario(1, 3, 64, 0.8),
     "32 at a time": Scenario(32, 32, 12, prompts="short"),
     "2,000-token prompts": Scenario(1, 1, 32, prompts="long"),
 }
 
 
-def peer_command(name: str, peers: Path, vllm_dtype: str) -> list[str]:
-    engine, _, k = name.partition(" k=")
+def start_peer(name: str, options: argparse.Namespace) -> AbstractContextManager[Server]:
+    (engine, _, k), folder, log = name.partition(" k="), options.peers, options.out / f"{name}.log"
+    if engine == "pace":
+        command = [f"{folder}/bin/pace-server", "--server_model", BUILT_IN_TARGET]
+        command += ["--server_host", "127.0.0.1", "--server_port", str(free_port())]
+        command += ["--kv_cache_type", "SLAB_POOL", "--kv_cache_memory_gb", "3"]
+        command += ["--serve_type", "continuous_batch"]
+        command += ["--numa_physcpubind", ",".join(map(str, sorted(os.sched_getaffinity(0))))]
+        return serving(command, log, "--router_", "/v1/health")
     if engine == "llama-server":
-        command = [
-            f"{peers}/bin/llama-server",
-            "-m",
-            f"{peers}/1.7B.gguf",
-            "-c",
-            "8192",
-            "-np",
-            "32",
-            "-kvu",
-        ]
-        draft = [
-            "-md",
-            f"{peers}/135M-q8.gguf",
-            "--spec-type",
-            "draft-simple",
-            "--spec-draft-n-max",
-            k,
-        ]
+        command = [f"{folder}/bin/llama-server", "-m", f"{folder}/1.7B.gguf"]
+        command += ["-c", "8192", "-np", "32", "-kvu"]
+        draft = ["-md", f"{folder}/135M-q8.gguf", "--spec-type", "draft-simple"]
+        draft += ["--spec-draft-n-max", k]
     else:
-        command = [
-            f"{peers}/bin/vllm",
-            "serve",
-            BUILT_IN_TARGET,
-            "--dtype",
-            vllm_dtype,
-            "--enforce-eager",
-        ]
+        command = ["env", f"LD_PRELOAD={options.vllm_preload}", f"{folder}/bin/vllm", "serve"]
+        command += [BUILT_IN_TARGET, "--dtype", options.vllm_dtype]
         command += ["--max-model-len", "4096", "--max-num-seqs", "32"]
+        command += ["--enforce-eager"] * (engine == "vllm-eager")
         model = BUILT_IN_TARGET.replace("1.7B", "135M")
         settings = {"method": "draft_model", "model": model, "num_speculative_tokens": int(k)}
         draft = ["--speculative-config", json.dumps(settings)]
-    return command if k == "0" else command + draft
+    return serving(command if k == "0" else command + draft, log)
 
 
 def prompts_for(scenario: Scenario, texts: list[str], repeat: int) -> list[str]:
@@ -121,27 +118,28 @@ class Arena:
         if name not in self.servers:
             options, stack = self.options, self.stacks["ours" if name == "ours" else "peer"]
             stack.close()
-            ours = name == "ours"
-            command = (
-                our_command(options.config)
-                if ours
-                else peer_command(name, options.peers, options.vllm_dtype)
-            )
             server = self.servers[name] = stack.enter_context(
-                serving(command, options.out / f"{name}.log")
+                serving(our_command(options.config), options.out / "ours.log")
+                if name == "ours"
+                else start_peer(name, options)
             )
             stack.callback(self.servers.pop, name)
             for process in (server.process, *server.process.children(recursive=True)):
                 stack.callback(process.resume)
             with awake(server):
-                first = stream_chats(server.url, ["Say hello."], 1, max_tokens=6)["ttft"]
-            self.folder.write(f"start/{name}.json", float, server.start_seconds + first)
+                first = stream_chats(server.url, ["Say hello."], 1, BUILT_IN_TARGET, max_tokens=6)
+                # This leaves out of the timings whatever an engine prepares at its first batch.
+                stream_chats(server.url, self.texts[:3], 3, BUILT_IN_TARGET, max_tokens=6)
+            self.folder.write(f"start/{name}.json", float, server.start_seconds + first["ttft"])
         return self.servers[name]
 
-    def time(self, name: str, scenario: Scenario, repeat: int) -> dict[str, float]:
+    def time(self, name: str, scenario: Scenario, repeat: int, peer: str = "") -> dict[str, float]:
+        """Time one server. Ours is timed afresh, on a new start, beside each `peer`."""
+
         def run() -> dict[str, float]:
             server, prompts = self.server(name), prompts_for(scenario, self.texts, repeat)
             settings = {
+                "model": BUILT_IN_TARGET,
                 "max_tokens": scenario.max_tokens,
                 "temperature": scenario.temperature,
                 "seed": repeat,
@@ -152,36 +150,35 @@ class Arena:
                 )
 
         timed = self.folder.cached(
-            f"runs/{name} {tuple(scenario)} {repeat}.json", dict[str, float], run
+            f"runs/{name} {peer} {tuple(scenario)} {repeat}.json", dict[str, float], run
         )
         print(name, scenario, repeat, timed, flush=True)
         return timed
 
 
 def compare(arena: Arena, names: list[str]) -> dict[str, Any]:
-    screened = {
-        name: {
-            load: arena.time(name, each, REPEATS)["tokens_per_second"]
-            for load, each in SCREENING.items()
-        }
-        for name in names
-    }
-    report: dict[str, Any] = {"screening": screened}
-    rivals = {}
-    for title, scenario in SCENARIOS.items():
-        # vLLM's CPU build garbles sampled answers when it has a draft model.
-        sound = [n for n in names if not scenario.temperature or "llama" in n or n.endswith("=0")]
-        rivals[title] = max(sound, key=lambda name: screened[name][min(scenario.concurrency, 8)])
-    for title in sorted(SCENARIOS, key=lambda title: list(rivals.values()).index(rivals[title])):
+    screened: dict[str, dict[str, dict[str, float]]] = {title: {} for title in SCENARIOS}
+    for name in names:
+        for title, scenario in SCENARIOS.items():
+            # vLLM's CPU build garbles sampled answers when it has a draft model.
+            if not scenario.temperature or "vllm" not in name or name.endswith("=0"):
+                screened[title][name] = arena.time(name, scenario, REPEATS)
+    report: dict[str, Any] = {"screening": screened} | {title: {} for title in SCENARIOS}
+    duels = sorted(
+        (best(timed, key=lambda name: timed[name][figure]), title, figure)
+        for title, timed in screened.items()
+        for figure, best in (("tokens_per_second", max), ("ttft", min))
+    )
+    for peer, title, figure in duels:
+        if peer not in arena.servers:
+            arena.stacks["ours"].close()  # or its prefix cache would hold these prompts
         pairs = [
-            [arena.time(n, SCENARIOS[title], repeat) for n in ("ours", rivals[title])]
+            [arena.time(n, SCENARIOS[title], repeat, peer)[figure] for n in ("ours", peer)]
             for repeat in range(REPEATS)
         ]
-        report[title] = {"peer": rivals[title]}
-        for figure in ("tokens_per_second", "ttft"):
-            ours, theirs = ([timed[figure] for timed in side] for side in zip(*pairs, strict=True))
-            ratios = sorted(round(a / b, 2) for a, b in zip(ours, theirs, strict=True))
-            report[title][figure] = {"ours": median(ours), "peer": median(theirs), "ratios": ratios}
+        ours, theirs = map(median, zip(*pairs, strict=True))
+        ratios = sorted(round(a / b, 2) for a, b in pairs)
+        report[title][figure] = {"ours": ours, peer: theirs, "ratios": ratios}
     starts = {name: arena.folder.read(f"start/{name}.json", float) for name in ("ours", *names)}
     return report | {"seconds from command to first token": starts}
 
@@ -191,20 +188,19 @@ def main() -> None:
     parser.add_argument("config", type=Path)
     parser.add_argument("--peers", type=Path, required=True)
     parser.add_argument("--prompts", type=Path, required=True)
-    parser.add_argument("--llama-k", type=int, nargs="*", default=[0, 2, 3, 5])
-    parser.add_argument("--vllm-k", type=int, nargs="*", default=[0, 3, 5])
+    parser.add_argument("--settings", nargs="+", default=SETTINGS)
+    parser.add_argument(
+        "--vllm-preload", default="", help="tcmalloc and Intel's OpenMP, as vLLM's docs advise"
+    )
     parser.add_argument(
         "--vllm-dtype", default="bfloat16", help="float32 is far quicker without bf16 instructions"
     )
     parser.add_argument("--out", type=Path, default=Path("benchmark-results/peers"))
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
-    names = [f"llama-server k={k}" for k in options.llama_k] + [
-        f"vllm k={k}" for k in options.vllm_k
-    ]
     arena = Arena(options)
     with arena.stacks["ours"], arena.stacks["peer"]:
-        report = json.dumps(compare(arena, names), indent=2)
+        report = json.dumps(compare(arena, options.settings), indent=2)
     (options.out / "report.json").write_text(report)
     print(report)
 

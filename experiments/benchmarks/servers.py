@@ -31,15 +31,18 @@ def our_command(config: Path) -> list[str]:
 
 
 @contextmanager
-def serving(command: Sequence[str], log: Path) -> Iterator[Server]:
+def serving(
+    command: Sequence[str], log: Path, flags: str = "--", health: str = "/health"
+) -> Iterator[Server]:
+    """Start a server on loopback. `flags` is what comes before `host` and `port` in its options."""
     port = free_port()
     url, start = f"http://127.0.0.1:{port}", time.perf_counter()
-    command = [*command, "--host", "127.0.0.1", "--port", str(port)]
+    command = [*command, f"{flags}host", "127.0.0.1", f"{flags}port", str(port)]
     with (
         log.open("w") as file,
         child_process(command, stdout=file, stderr=subprocess.STDOUT) as keeper,
     ):
-        wait_until_up(f"{url}/health", keeper)
+        wait_until_up(url + health, keeper)
         (process,) = psutil.Process(keeper.pid).children()
         yield Server(url, process, time.perf_counter() - start)
 
@@ -55,7 +58,7 @@ def wait_until_up(url: str, process: subprocess.Popen) -> None:
 
 
 def stream_chats(
-    url: str, prompts: Sequence[str], concurrency: int, **settings: Any
+    url: str, prompts: Sequence[str], concurrency: int, model: str = "", **settings: Any
 ) -> dict[str, float]:
     """Return output tokens per second, with prefill and counted from usage, and the mean TTFT."""
 
@@ -76,7 +79,7 @@ def stream_chats(
         httpx.Client(base_url=url, timeout=None, limits=_NEW_CONNECTIONS) as client,
         ThreadPoolExecutor(concurrency) as pool,
     ):
-        model = client.get("/v1/models").json()["data"][0]["id"]
+        model = model or client.get("/v1/models").json()["data"][0]["id"]
         start = time.perf_counter()
         tokens, waits = zip(*pool.map(ask, prompts), strict=True)
         seconds = time.perf_counter() - start
