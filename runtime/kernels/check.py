@@ -81,6 +81,9 @@ def _run(kernels: Kernels, tested: Kernels, case: Case) -> Iterator[tuple[str, T
         queries = kernels.rope_store(adopt(qkv), rotation, norms, _EPS, cache, 1, batch)
         yield "RoPE", release(queries)[:live]
         yield "attention", release(kernels.attention(queries, cache, 1, batch))[:live]
+    written = tensors[2][:live].long().to(device)
+    kernels.move(cache, written[-1:], written[:1])
+    yield "KV move", release(kernels.attention(queries, cache, 1, batch))[:live]
 
     filters = [[0, 0, 1, 0], [1, 0, 1, 0], [0.7, 9, 1, 0], [0.5, 0, 0.8, 0], [1.3, 50, 0.9, 0.02]]
     settings = torch.tensor(filters, device=device)

@@ -126,7 +126,10 @@ class ModelLibrary:
             return Leader(
                 ShardSpec(*model, self.device, self.dtype, fast, threads), ranks, self.lost
             )
-        return Transformer(shape, kernels, read, int8)
+        model = Transformer(shape, kernels, read, int8)
+        if fast and self.device.type == "cpu":
+            model.warm_up()
+        return model
 
     def _require_room(self, name: str) -> None:
         """Refuse a model that does not fit, as the system would end the process without a word."""

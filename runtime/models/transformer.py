@@ -147,6 +147,16 @@ class Transformer:
         blocks = len(memory) // self.footprint.block_bytes
         return self.kernels.adopt(memory.view(self.kernels.dtype).view(blocks, *self._block_shape))
 
+    def warm_up(self) -> None:
+        """Run one row, so that no request has to wait for the pass to be compiled."""
+        zero = torch.zeros(1, dtype=torch.int32, device=self.kernels.device)
+        starts, memory = (
+            torch.cat([zero, zero + 1]),
+            zero.new_zeros(self.footprint.block_bytes // 4),
+        )
+        batch = Batch(zero, zero, zero, starts, zero + 1, zero[None], zero.long(), 1)
+        self.forward(batch, self.view_cache(memory.view(torch.uint8)))
+
     def move(self, cache: Array, sources: Tensor, destinations: Tensor) -> None:
         self.kernels.move(cache, sources, destinations)
 

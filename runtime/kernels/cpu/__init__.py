@@ -26,6 +26,7 @@ class CpuKernels(ReferenceKernels):
         super().__init__(torch.device("cpu"), torch.float32)
         if dtype == torch.bfloat16:
             self.dtype = dtype
+        self._memory = panels.Allocator()
         wanted = torch.get_num_threads()
         self.threads = min(wanted, numba.get_num_threads())
         torch.set_num_threads(wanted)  # numba's first call resets their shared OpenMP setting
@@ -47,7 +48,7 @@ class CpuKernels(ReferenceKernels):
         self, parts: Sequence[Tensor], bias: Tensor | None = None, int8: bool = False
     ) -> Matrix:
         rounded = [part.bfloat16() if self.dtype == torch.bfloat16 else part for part in parts]
-        return panels.pack(rounded, bias, int8, self.dtype == torch.bfloat16)
+        return panels.pack(rounded, bias, int8, self.dtype == torch.bfloat16, self._memory)
 
     def embed(self, table: Matrix, tokens: Array) -> Array:
         numba.set_num_threads(self.threads)  # it holds for one thread, and every pass starts here

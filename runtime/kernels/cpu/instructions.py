@@ -37,16 +37,17 @@ def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
-def fetch_ahead(builder: Any, pointer: Any) -> None:
-    """Start to bring the memory at `pointer` into the L2 cache. It need not be valid."""
+def fetch_ahead(builder: Any, pointer: Any, keep: bool = True) -> None:
+    """Start to read the memory at `pointer`, which need not be valid. `keep` puts it in L2."""
     address = builder.bitcast(pointer, I8.as_pointer())
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2 * keep), I32(1))
 
 
 class Widened:
     """fp32, int8 or bf16 (held as int16) weights are widened, and multiplied in fp32."""
 
     prefetches = 1  # for each line, so that no cache line is left out
+    keeps = True
     grouped = False
 
     def __init__(self, builder: Any, dtype: Any, lanes: int, start: Any, stride: Any) -> None:
@@ -101,6 +102,7 @@ class Int8Quads(Bf16Pairs):
 
     instruction = "llvm.x86.avx512.vpdpbusd.512"
     prefetches = 2
+    keeps = False  # A draft's passes are short, so it matters that they evict nothing.
     grouped = True
 
 

@@ -7,12 +7,13 @@ from runtime.kernels.cpu.instructions import INT8_GROUP, INT8_GROUP_WORDS
 from runtime.kernels.cpu.jit import kernel
 from runtime.kernels.cpu.panels import SECTION_DEPTH, Panels
 from runtime.kernels.cpu.processor import PANEL_COLUMNS, PANEL_ROWS
-from runtime.kernels.cpu.scalars import aligned, holds, to_bf16
+from runtime.kernels.cpu.scalars import aligned, holds, prefetch, to_bf16
 from runtime.kernels.cpu.tile import tile_product
 
 # Activations are walked in slabs that stay in the L2 cache while the weights stream past.
 _SLAB_ROWS = 96 if PANEL_ROWS == 12 else 48
 _PREFETCH_BYTES = 4096
+_FAR_PREFETCH_BYTES = 32768  # for 12-bit weights, which a full tile uses as fast as they arrive
 
 _tile = tile_product(PANEL_ROWS, PANEL_COLUMNS)
 # In fp32, a row or two leave too few sums in flight to hide an addition's latency, so they take two
@@ -82,6 +83,10 @@ def multiply_panels(
     (rows, columns), (num_tiles, words, tile_rows) = out.shape, tiles.shape
     dots = holds(data, np.uint8) or holds(data, np.uint16)
     stride = PANEL_COLUMNS * (4 if holds(data, np.uint8) else 1)
+    near = _FAR_PREFETCH_BYTES if holds(data, np.uint16) else _PREFETCH_BYTES
+    for column in range(first * PANEL_COLUMNS, last * PANEL_COLUMNS if affine.size else 0, 16):
+        prefetch(affine, column)
+        prefetch(affine, columns + column)
     slab_tiles = -(-num_tiles // -(-rows // _SLAB_ROWS))
     for low in range(0, num_tiles, slab_tiles):
         count = min(slab_tiles, num_tiles - low)
@@ -108,7 +113,7 @@ def multiply_panels(
                     # so that memory stays busy during all of the arithmetic.
                     ahead = size + index * size // count
                     if count == 1:
-                        ahead = _PREFETCH_BYTES // data.itemsize
+                        ahead = near // data.itemsize
                     row = (low + index) * tile_rows
                     _tile(
                         min(tile_rows, rows - row),

@@ -17,6 +17,8 @@ from runtime.kernels.cpu.scalars import aligned, holds, widen
 
 # The inputs are cut into sections this deep, so that a section's activations stay in the L2 cache.
 SECTION_DEPTH = 2048
+_ALLOCATION_BYTES = 2**28
+_CACHE_LINE = 64
 _FILL_LINES = 128  # so that the part of a panel being filled stays in the L1 cache
 
 
@@ -80,11 +82,31 @@ def _fill_twelve_bits(
             twelve_bits.encode(lines.view(np.uint16), plans[section, panel, 0], marks, out)
 
 
-def _allocate(sizes: np.ndarray, dtype: type) -> tuple[np.ndarray, np.ndarray]:
-    """Return the memory for panels of `sizes` [sections, panels], and where each one starts."""
-    ends = sizes.cumsum().reshape(sizes.shape)
-    # Outside numba, numpy asks for huge pages, which saves a TLB miss every 4 KiB of weights.
-    return aligned.py_func(ends[-1, -1], dtype), np.hstack([ends - sizes, ends[:, -1:]])
+class Allocator:
+    """This hands out parts of large arrays, for which numpy asks the system for huge pages.
+
+    Those save a TLB miss every 4 KiB of weights. Memory that is not handed out is never mapped.
+    """
+
+    def __init__(self) -> None:
+        self._free = np.empty(0, np.uint8)
+
+    def panels(self, sizes: np.ndarray, dtype: type) -> tuple[np.ndarray, np.ndarray]:
+        """Return the memory for panels of `sizes` [sections, panels], and where each one starts."""
+        ends = sizes.cumsum().reshape(sizes.shape)
+        starts = self.copy(np.hstack([ends - sizes, ends[:, -1:]]))
+        return self._take(ends[-1, -1] * np.dtype(dtype).itemsize).view(dtype), starts
+
+    def copy(self, array: np.ndarray) -> np.ndarray:
+        copy = self._take(array.nbytes).view(array.dtype).reshape(array.shape)
+        copy[:] = array
+        return copy
+
+    def _take(self, size: int) -> np.ndarray:
+        if size > len(self._free):
+            self._free = aligned.py_func(max(size, _ALLOCATION_BYTES), np.uint8)
+        taken, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
+        return taken
 
 
 def _each_part(blocks: list[np.ndarray]) -> list[tuple[np.ndarray, slice]]:
@@ -92,24 +114,24 @@ def _each_part(blocks: list[np.ndarray]) -> list[tuple[np.ndarray, slice]]:
     return [(block, slice(end - len(block), end)) for block, end in zip(blocks, ends, strict=True)]
 
 
-def _pack_twelve_bits(blocks: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+def _pack_twelve_bits(blocks: list[np.ndarray], memory: Allocator) -> tuple[np.ndarray, np.ndarray]:
     depth = blocks[0].shape[2]
     sections = -(-depth // SECTION_DEPTH)
     plans = [np.empty((sections, len(block), 2), np.int64) for block in blocks]
     whole = [np.empty((len(block), depth // 2), bool) for block in blocks]
     for block, plan, marks in zip(blocks, plans, whole, strict=True):
         _plan_twelve_bits(block.view(np.uint16), plan, marks)
-    data, starts = _allocate(np.hstack(plans)[:, :, 1], np.uint16)
+    data, starts = memory.panels(np.hstack(plans)[:, :, 1], np.uint16)
     for (block, panels), plan, marks in zip(_each_part(blocks), plans, whole, strict=True):
         _fill_twelve_bits(data, starts[:, panels].copy(), block.view(np.uint32), plan, marks)
     return data, starts
 
 
-def _pack_plain(blocks: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+def _pack_plain(blocks: list[np.ndarray], memory: Allocator) -> tuple[np.ndarray, np.ndarray]:
     depth, stored = blocks[0].shape[2], blocks[0].dtype.type
     word, each = (np.uint32, 4) if stored is np.uint8 else (stored, 1)
     depths = np.diff([*range(0, depth, SECTION_DEPTH), depth]) * PANEL_COLUMNS
-    data, starts = _allocate(depths[:, None].repeat(sum(map(len, blocks)), 1), stored)
+    data, starts = memory.panels(depths[:, None].repeat(sum(map(len, blocks)), 1), stored)
     for block, panels in _each_part(blocks):
         part = starts[:, panels.start : panels.stop + 1] // each
         _fill(data.view(word), part, block.view(word), SECTION_DEPTH // each)
@@ -125,7 +147,9 @@ def _in_panels(parts: list[Tensor], multiple: int) -> list[np.ndarray]:
     return [part.contiguous().view(-1, PANEL_COLUMNS, part.shape[1]).numpy() for part in parts]
 
 
-def pack(parts: Sequence[Tensor], bias: Tensor | None, int8: bool, bf16_inputs: bool) -> Panels:
+def pack(
+    parts: Sequence[Tensor], bias: Tensor | None, int8: bool, bf16_inputs: bool, memory: Allocator
+) -> Panels:
     """Pack weights into panels. Unless `int8`, bf16 stays bf16 and any other type becomes fp32.
 
     `bf16_inputs` allows a format whose product rounds the activations to bf16.
@@ -135,22 +159,21 @@ def pack(parts: Sequence[Tensor], bias: Tensor | None, int8: bool, bf16_inputs: 
     affine = np.zeros((2, columns if int8 or bias is not None else 0), np.float32)
     if bias is not None:
         affine[0], affine[1, :outputs] = 1, bias.float().numpy()
+    shorten = False
     if int8:
         scales = [(part.abs().amax(1).float() / 127).clamp(min=1e-30) for part in parts]
         affine[0, :outputs] = torch.cat(scales).numpy()
         pairs = zip(parts, scales, strict=True)
         rounded = [(part / scale[:, None]).round_().to(torch.int8) for part, scale in pairs]
         blocks = _in_panels(rounded, INT8_GROUP if INT8_DOT else 1)
-        packed = _pack_plain(
-            [block.view(np.uint8) ^ 128 for block in blocks] if INT8_DOT else blocks
-        )
+        blocks = [block.view(np.uint8) ^ 128 for block in blocks] if INT8_DOT else blocks
     elif any(part.dtype != torch.bfloat16 for part in parts):
-        packed = _pack_plain(_in_panels([part.float() for part in parts], 1))
-    elif bf16_inputs and BF16_DOT:
-        packed = _pack_twelve_bits(_in_panels([part.view(torch.int16) for part in parts], 2))
+        blocks = _in_panels([part.float() for part in parts], 1)
     else:
-        packed = _pack_plain(_in_panels([part.view(torch.int16) for part in parts], 1))
-    return Panels(*packed, affine, inputs, outputs)
+        shorten = bf16_inputs and BF16_DOT
+        blocks = _in_panels([part.view(torch.int16) for part in parts], 2 if shorten else 1)
+    data, starts = (_pack_twelve_bits if shorten else _pack_plain)(blocks, memory)
+    return Panels(data, starts, memory.copy(affine), inputs, outputs)
 
 
 @kernel()

@@ -18,17 +18,26 @@ def _normalise(source: np.ndarray, weight: np.ndarray, eps: float, out: np.ndarr
 
 
 @kernel()
+def _add_norm_row(
+    residual: np.ndarray, update: np.ndarray, weight: np.ndarray, eps: float, out: np.ndarray
+) -> None:
+    for index in range(len(update)):
+        residual[index] += update[index]
+    _normalise(residual, weight, eps, out)
+
+
+@kernel(threads=True)
 def add_rms_norm(
     residual: np.ndarray, update: np.ndarray | None, weight: np.ndarray, eps: float
 ) -> np.ndarray:
     out = np.empty(residual.shape, np.float32)
-    for row in range(len(residual)):
-        line = residual[row]
-        if update is not None:
-            change = update[row]
-            for index in range(len(line)):
-                line[index] += change[index]
-        _normalise(line, weight, eps, out[row])
+    added = np.empty((len(out), 0), np.float32) if update is None else update
+    if residual.size < _WORTH_THREADS:
+        for row in range(len(out)):
+            _add_norm_row(residual[row], added[row], weight, eps, out[row])
+    else:
+        for row in prange(len(out)):
+            _add_norm_row(residual[row], added[row], weight, eps, out[row])
     return out
 
 

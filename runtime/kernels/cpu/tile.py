@@ -103,7 +103,7 @@ class _Tile:
         with cgutils.for_range(builder, count) as loop:
             line = builder.add(first, loop.index)
             for number, panel in enumerate(self._panels):
-                self._prefetch(number, line, panel.prefetches)
+                self._prefetch(number, line)
                 weights = panel.read(line)
                 for row in range(self._rows):
                     total, word = sums[number, row], self._word(left, loop.index, row)
@@ -130,13 +130,12 @@ class _Tile:
                     call(builder, name, part.type, part, scale, builder.load(total)), total
                 )
 
-    def _prefetch(self, panel: int, line: Any, count: int) -> None:
-        builder, on = self._builder, self._on
+    def _prefetch(self, panel: int, line: Any) -> None:
+        builder, on, kind = self._builder, self._on, self._panels[panel]
         start = builder.bitcast(self._at(on.ahead, I64(panel), self._panel_stride), I8.as_pointer())
-        for part in range(count):
-            fetch_ahead(
-                builder, builder.gep(self._at(start, line, on.ahead_bytes), [I64(64 * part)])
-            )
+        start = self._at(start, line, on.ahead_bytes)
+        for part in range(kind.prefetches):
+            fetch_ahead(builder, builder.gep(start, [I64(64 * part)]), kind.keeps)
 
 
 def tile_product(max_rows: int, lanes: int, panels: int = 1) -> Callable[..., None]:
