@@ -1,6 +1,6 @@
 """This is paged attention over a ragged batch.
 
-A head's keys and values are first gathered from their blocks into panels, which stay in the cache
+A head's keys and values are gathered from their blocks into panels, which stay in the cache
 while each tile of queries passes over them. Where the bf16 dot product is used, the queries and the
 attention weights are rounded to bf16, as FlashAttention's are.
 """
@@ -19,7 +19,7 @@ from runtime.kernels.cpu.tile import tile_product
 from runtime.limits import BLOCK_TOKENS
 
 _tile = tile_product(PANEL_ROWS, PANEL_COLUMNS)
-_BLOCKS_AHEAD = 3
+_BLOCKS_AHEAD = 4
 _SUM_UNIT = np.float32(2**30)
 
 
@@ -54,32 +54,81 @@ def _copy_line(_: Any, panel: Any, to: Any, cache: Any, high: Any, low: Any) -> 
 
 
 @kernel()
-def _gather(
-    keys: np.ndarray, values: np.ndarray, cache: np.ndarray, pages: Any, size: int, count: int
-) -> None:
-    """Fill the panels with `count` tokens. `pages` [2, blocks] locates K and V in `cache`."""
-    step, blocks = 2 if holds(keys, np.uint32) else 1, -(-count // BLOCK_TOKENS)
-    value_lines = -(-count // step)
-    for block in range(blocks):
-        ahead, first = min(block + _BLOCKS_AHEAD, pages.shape[1] - 1), block * BLOCK_TOKENS
-        key_page, value_page = pages[0, block], pages[1, block]
-        to_next_keys, to_next_values = pages[0, ahead] - key_page, pages[1, ahead] - value_page
-        panel, lane = divmod(first, PANEL_COLUMNS)
+def _gather_keys(keys: np.ndarray, cache: np.ndarray, pages: np.ndarray, size: int) -> None:
+    """Fill panels of PANEL_COLUMNS tokens from the `pages`, which are places in `cache`."""
+    step = 2 if holds(keys, np.uint32) else 1
+    for block in range(len(pages) - _BLOCKS_AHEAD):
+        page, ahead = pages[block], pages[block + _BLOCKS_AHEAD]
+        panel, lane = divmod(block * BLOCK_TOKENS, PANEL_COLUMNS)
         for line in range(size // step):
-            at = key_page + line * step * BLOCK_TOKENS
-            prefetch(cache, at + to_next_keys)
+            at = line * step * BLOCK_TOKENS
+            prefetch(cache, ahead + at)
             to = (panel * (size // step) + line) * PANEL_COLUMNS + lane
-            _copy_line(keys, to, cache, at + (step - 1) * BLOCK_TOKENS, at)
-        for line in range(first // step, min((first + BLOCK_TOKENS) // step, value_lines)):
-            at = value_page + (line * step - first) * size
-            # The dot product adds the high half first, so that half takes the earlier token. An
-            # odd last token is paired with itself, since the slot after it may hold NaN.
-            later = at + size * (line * step + 1 < count)
-            for column in range(0, size, BLOCK_TOKENS):
-                panel, lane = divmod(column, PANEL_COLUMNS)
-                to = (panel * value_lines + line) * PANEL_COLUMNS + lane
-                prefetch(cache, at + to_next_values + column * step)
-                _copy_line(values, to, cache, at + column, later + column)
+            _copy_line(keys, to, cache, page + at + (step - 1) * BLOCK_TOKENS, page + at)
+
+
+@kernel()
+def _gather_values(
+    values: np.ndarray, cache: np.ndarray, pages: np.ndarray, size: int, count: int
+) -> None:
+    """Fill panels that are `count` tokens deep."""
+    step = 2 if holds(values, np.uint32) else 1
+    lines = -(-count // step)
+    for line in range(lines):
+        block, token = divmod(line * step, BLOCK_TOKENS)
+        at, ahead = pages[block] + token * size, pages[block + _BLOCKS_AHEAD] + token * size
+        # The dot product adds the high half first, so that half takes the earlier token. An odd
+        # last token is paired with itself, since the slot after it may hold NaN.
+        later = at + size * (line * step + 1 < count)
+        for column in range(0, size, BLOCK_TOKENS):
+            prefetch(cache, ahead + column * step)
+            panel, lane = divmod(column, PANEL_COLUMNS)
+            to = (panel * lines + line) * PANEL_COLUMNS + lane
+            _copy_line(values, to, cache, at + column, later + column)
+
+
+@kernel()
+def _score(
+    scores: np.ndarray, asked: np.ndarray, keys: np.ndarray, pages: np.ndarray, panels: int
+) -> None:
+    """Multiply the queries by the panels of keys that start at `pages`."""
+    (count, size), width = asked.shape, scores.shape[1]
+    for panel in range(panels):
+        _tile(
+            count,
+            (scores, panel * PANEL_COLUMNS, width, count < 0),
+            (asked, 0, 1, size),
+            (keys, pages[panel], PANEL_COLUMNS),
+            size // 2 if holds(keys, np.uint32) else size,
+            (pages[panel + 2], PANEL_COLUMNS * keys.itemsize),
+        )
+
+
+@kernel()
+def _mix(
+    mixed: np.ndarray,
+    weights: np.ndarray,
+    values: np.ndarray,
+    pages: np.ndarray,
+    lines: int,
+    layout: tuple[int, int, int],
+) -> None:
+    """Multiply the weights by `lines` of values.
+
+    `layout` has the lines in a page, and the distances from line to line and from panel to panel.
+    """
+    (count, wide), (page_lines, line_stride, panel_stride) = mixed.shape, layout
+    for page in range(-(-lines // page_lines)):
+        for panel in range(wide // PANEL_COLUMNS):
+            ahead = pages[page + 2] + panel * PANEL_COLUMNS * page_lines
+            _tile(
+                count,
+                (mixed, panel * PANEL_COLUMNS, wide, page > 0),
+                (weights, page * page_lines, 1, weights.shape[1]),
+                (values, pages[page] + panel * panel_stride, line_stride),
+                min(page_lines, lines - page * page_lines),
+                (ahead, PANEL_COLUMNS * values.itemsize if page_lines < lines else 0),
+            )
 
 
 @kernel()
@@ -138,12 +187,18 @@ def _attend_share(
     weights = np.empty((PANEL_ROWS, width), np.int32) if pairs else scores.view(np.int32)
     halves, bits = asked.view(np.int16), scores.view(np.int32)
     sums, turn = np.empty(PANEL_ROWS, np.float32), 0
+    stored = flat.view(like.dtype)
+    panel_starts = np.arange(width // PANEL_COLUMNS + 2) * (PANEL_COLUMNS * size // step)
     whole_heads = kv_heads % threads == 0  # Otherwise the threads take turns at tiles.
     for entry in range(len(context)):
         start, rows = starts[entry], starts[entry + 1] - starts[entry]
         earlier, blocks = context[entry] - rows, -(-context[entry] // BLOCK_TOKENS)
-        pages = np.empty((2, blocks + _BLOCKS_AHEAD), np.int64)
+        key_pages = np.empty(blocks + _BLOCKS_AHEAD, np.int64)
+        value_pages = np.empty_like(key_pages)
         tile_rows = -(-rows * group // max(-(-rows * group // PANEL_ROWS), 1))
+        # Where a block's keys already are a panel, a single tile gains nothing by a copy.
+        in_place = PANEL_COLUMNS == BLOCK_TOKENS and rows * group <= PANEL_ROWS
+        lines = -(-context[entry] // step)
         for kv_head in range(kv_heads if rows else 0):
             gathered = False
             for first in range(0, rows * group, tile_rows):
@@ -151,12 +206,14 @@ def _attend_share(
                 if (kv_head * threads // kv_heads if whole_heads else turn % threads) != thread:
                     continue
                 if not gathered:
-                    for index in range(pages.shape[1]):  # The last few are the next head's.
+                    for index in range(blocks + _BLOCKS_AHEAD):  # The last are what is read next.
                         following, block = divmod(index, blocks)
                         head = (tables[entry, block] * layers + layer) * 2 * kv_heads + kv_head
-                        pages[0, index] = (head + following) * page
-                        pages[1, index] = pages[0, index] + kv_heads * page
-                    _gather(keys, values, flat, pages, size, context[entry])
+                        key_pages[index] = (head + following * kv_heads) * page
+                        value_pages[index] = (head + (1 if following else kv_heads)) * page
+                    if not in_place:
+                        _gather_keys(keys, flat, key_pages, size)
+                        _gather_values(values, flat, value_pages, size, context[entry])
                     gathered = True
                 count = min(tile_rows, rows * group - first)
                 seen = earlier + (first + count - 1) // group + 1
@@ -169,15 +226,10 @@ def _attend_share(
                             halves[lane, index] = to_bf16(query[index])
                         else:
                             asked[lane, index] = query[index]
-                for panel in range(panels):
-                    _tile(
-                        count,
-                        (scores, panel * PANEL_COLUMNS, width, count < 0),
-                        (asked, 0, 1, size),
-                        (keys, panel * PANEL_COLUMNS * size // step, PANEL_COLUMNS),
-                        size // step,
-                        (0, 0),
-                    )
+                if in_place:
+                    _score(scores, asked[:count], stored, key_pages, panels)
+                else:
+                    _score(scores, asked[:count], keys, panel_starts, panels)
                 for lane in range(count):
                     row, line = (first + lane) // group, scores[lane][: panels * PANEL_COLUMNS]
                     sums[lane] = _weigh(
@@ -186,15 +238,12 @@ def _attend_share(
                     for index in range(len(line) // 2 if pairs else 0):
                         later = bits[lane, 2 * index + 1] >> 16 & 0xFFFF
                         weights[lane, index] = bits[lane, 2 * index] | later
-                for column in range(0, size, PANEL_COLUMNS):
-                    _tile(
-                        count,
-                        (mixed, column, wide, count < 0),
-                        (weights, 0, 1, width),
-                        (values, column * -(-context[entry] // step), PANEL_COLUMNS),
-                        -(-seen // step),
-                        (0, 0),
-                    )
+                if in_place:
+                    layout = BLOCK_TOKENS, size, PANEL_COLUMNS
+                    _mix(mixed[:count], weights, stored, value_pages, seen, layout)
+                else:
+                    layout = lines, PANEL_COLUMNS, lines * PANEL_COLUMNS
+                    _mix(mixed[:count], weights, values, panel_starts, -(-seen // step), layout)
                 for lane in range(count):
                     row, member = divmod(first + lane, group)
                     line = out[start + row][(kv_head * group + member) * size :]
