@@ -19,6 +19,7 @@ _MEMORY = 0.985  # the share of a record that each further token leaves standing
 _FADE = 0.998
 _LONGEST_MATCH = 8
 _WORTH_IT = 1.01
+_FIRST_DEPTH = 4  # of trees
 _RUNNER_UP = 0.45  # the chance that a node is right, given that its better siblings are wrong
 
 
@@ -55,14 +56,20 @@ def _tree_nodes(chance: float, count: int, deepest: int) -> list[tuple[float, in
 class AdaptiveLengths:
     def __init__(self, costs: PassCosts, proposer: Proposer, tree_depth: int) -> None:
         self._costs, self._branches, self._tree_depth = costs, proposer.branches, tree_depth
+        self._deepest = min(tree_depth, _FIRST_DEPTH)
         # Under 0, the draft model's record; above, that of copies after a match of that length.
         self._records: dict[int, _Record] = defaultdict(_Record)
 
     def observe(self, scheduled: ScheduledRequest, accepted: int) -> None:
         depth = scheduled.depth or scheduled.k
         tries = min(accepted + 1, depth)  # those after the first miss were never tested
-        # Runners-up hide some of the first choices' misses, so a tree's miss stands for several.
-        hits = tries - (tries - accepted) / (1 - _RUNNER_UP) ** min(scheduled.k / depth - 1, 1)
+        hits: float = accepted
+        if scheduled.width:
+            # A tree does not show whether its first choices were right. So the chance moves towards
+            # the one at which a typical tree would have done as well as this.
+            chance = self._chance(scheduled)
+            nodes = _tree_nodes(round(chance, 2), scheduled.k, scheduled.depth_limit)
+            hits = tries * chance + (1 - chance) * (accepted - sum(each for each, _ in nodes))
         record, kept = self._records[min(scheduled.match, _LONGEST_MATCH)], _MEMORY**tries
         record.hits, record.tries = record.hits * kept + hits, record.tries * kept + tries
         if not scheduled.match:
@@ -78,12 +85,30 @@ class AdaptiveLengths:
         for record in self._records.values():
             record.hits *= _FADE
             record.tries *= _FADE
+        # The best depth for trees changes slowly, so only those near the last one are tried.
+        near = {self._deepest + change for change in (-1, 0, 1)}
+        depths = sorted(near.intersection(range(1, self._tree_depth + 1))) or [0]
+        plans = {depth: self._best_offers(step, most, depth) for depth in depths}
+        self._deepest = max(plans, key=lambda depth: plans[depth][0])
+        chosen, reached = [0] * len(step), [0] * len(step)
+        for _, depth, index in plans[self._deepest][1]:
+            chosen[index] += 1
+            step[index].depth_limit = reached[index] = max(reached[index], depth)
+        return chosen
+
+    def _best_offers(
+        self, step: list[ScheduledRequest], most: list[int], deepest: int
+    ) -> tuple[float, list[tuple[float, int, int]]]:
+        """Return the best rate of tokens, and the draft tokens that give it.
+
+        Each of those is minus its chance, its depth, and its request's index.
+        """
         offers = []
         for index, scheduled in enumerate(step):
-            chance = max(self._chance(scheduled), 0)
+            chance = self._chance(scheduled)
             if not scheduled.match and self._branches(scheduled):
-                deepest = min(self._tree_depth, scheduled.depth_limit)
-                nodes = _tree_nodes(round(chance, 2), most[index], deepest)
+                limit = min(deepest, scheduled.depth_limit)
+                nodes = _tree_nodes(round(chance, 2), most[index], limit)
                 offers += [(-each, depth, index) for each, depth in nodes]
             else:
                 offers += [(-(chance**depth), depth, index) for depth in range(1, most[index] + 1)]
@@ -103,11 +128,7 @@ class AdaptiveLengths:
                 drafting_seconds += self._catch_up_seconds(step[index]) if depth == 1 else 0
             if (rate := tokens / (target(len(step) + count) + drafting_seconds)) > best:
                 best, taken = rate, count
-        chosen, depths = [0] * len(step), [0] * len(step)
-        for _, depth, index in offers[:taken]:
-            chosen[index] += 1
-            step[index].depth_limit = depths[index] = max(depths[index], depth)
-        return chosen
+        return best, offers[:taken]
 
     def _chance(self, scheduled: ScheduledRequest) -> float:
         record = self._records[min(scheduled.match, _LONGEST_MATCH)]
@@ -115,7 +136,8 @@ class AdaptiveLengths:
         if scheduled.match:
             return common
         request, weight = scheduled.request, _REQUEST_PRIOR_WEIGHT
-        return (request.recent_hits + weight * common) / (request.recent_tries + weight)
+        own = (request.recent_hits + weight * common) / (request.recent_tries + weight)
+        return min(max(own, 0), 1)
 
     def _catch_up_seconds(self, scheduled: ScheduledRequest) -> float:
         """Return this step's share of the draft's catch-up, which later steps also use."""

@@ -1,6 +1,7 @@
 """The serving process owns the socket, handles signals and reloads the config."""
 
 import asyncio
+import gc
 import logging
 import signal
 import socket
@@ -63,4 +64,6 @@ async def _serve(
 def serve(path: Path, bound: socket.socket, api_key: str | None, name: str | None = None) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
     served = AsyncEngine(EngineConfig.load(path).require_faithful(path))
+    gc.freeze()  # A collection that walked all of torch's objects would stall every stream.
+    gc.enable()
     asyncio.run(_serve(served, path, bound, api_key, name))

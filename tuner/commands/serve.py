@@ -1,5 +1,6 @@
 """`tuner serve` serves a config over the OpenAI API."""
 
+import gc
 import logging
 from pathlib import Path
 
@@ -13,6 +14,7 @@ def serve_config(path: Path, host: str, port: int, api_key: str | None, name: st
         raise UserError(f"Serving on {host} needs an API key; set TUNER_API_KEY.")
     EngineConfig.load(path).require_faithful(path)
     with bind(host, port) as bound:
+        gc.disable()  # Importing and loading make no garbage. `serve` turns collection on again.
         from runtime.server.process import serve
 
         logging.basicConfig(format="%(asctime)s %(message)s")
