@@ -138,7 +138,7 @@ class Arena:
 
         def run() -> dict[str, float]:
             server, prompts = self.server(name), prompts_for(scenario, self.texts, repeat)
-            settings = {
+            settings: dict[str, Any] = {
                 "model": BUILT_IN_TARGET,
                 "max_tokens": scenario.max_tokens,
                 "temperature": scenario.temperature,

@@ -13,15 +13,18 @@ import torch
 
 from runtime import Engine, EngineConfig, SamplingParams
 from runtime.execution.probe import Probe, time_probes
-from runtime.kernels.cpu import linear
-from runtime.kernels.cpu.scalars import total
+from runtime.kernels.cpu import CpuKernels, linear
+from runtime.kernels.cpu.processor import PANEL_COLUMNS, PANEL_ROWS
+from runtime.kernels.cpu.scalars import aligned, total
 from tuner.config.study import BUILT_IN_TARGET
 
 DRAFT = BUILT_IN_TARGET.replace("1.7B", "135M")
 STEPS = {
     "target, 1 row": [Probe(96)],
     "target, 6 rows": [Probe(96, 1, 5)],
+    "target, 12 rows": [Probe(96, 1, 11)],
     "target, 8 requests": [Probe(96)] * 8,
+    "target, 8 requests of 2 rows": [Probe(96, 1, 1)] * 8,
     "target, 32 requests": [Probe(96)] * 32,
     "target, prefill of 96": [Probe(96, 96)],
     "target, 96 rows at a context of 2,000": [Probe(2000, 96)],
@@ -41,24 +44,21 @@ def on_every_core(scheduled: Callable[[int], object]) -> float:
     return min(times)
 
 
-def limits() -> tuple[float, float]:
-    """Return bytes read per second, and fp32 operations per second on data in the cache."""
-    threads = torch.get_num_threads()
+def limits(int8: bool) -> tuple[float, float]:
+    """Return bytes read per second, and operations per second on weights in the cache."""
+    threads, kernels = torch.get_num_threads(), CpuKernels(torch.bfloat16)
     memory = np.ones((threads, 2**29 // threads), np.float32)
     bandwidth = memory.nbytes / on_every_core(lambda thread: total(memory[thread]))
-    weights, rows, repeats = (
-        linear.pack([torch.ones(256, 256)], None, False),
-        np.ones((480, 256), "f"),
-        200,
-    )
+    size, rows, repeats = 512, 48, 1000
+    matrix = kernels.pack([torch.randn(size, size)], int8=int8)
 
     def multiply(_: int) -> None:
-        tiles = np.ones((len(rows) // linear.PANEL_ROWS, 256, linear.PANEL_ROWS), np.float32)
-        out = np.zeros_like(rows)
+        tiles = np.full((rows // PANEL_ROWS, size, PANEL_ROWS), 0x3F803F80, np.int32)
+        out = aligned(rows * size, np.float32).reshape(rows, size)
         for _ in range(repeats):
-            linear.multiply_panels(out, tiles, weights.panels, 0, len(weights.panels))
+            linear.multiply_panels(out, tiles, matrix, 0, size // PANEL_COLUMNS)
 
-    return bandwidth, 2 * rows.size * 256 * repeats * threads / on_every_core(multiply)
+    return bandwidth, 2 * rows * size**2 * repeats * threads / on_every_core(multiply)
 
 
 def main() -> None:
@@ -66,14 +66,14 @@ def main() -> None:
         EngineConfig(target=BUILT_IN_TARGET, draft=DRAFT, k=5, device="cpu", memory="1GiB")
     )
     engine.arena.zero_()
-    bandwidth, flops = limits()
-    report: dict = {"GB/s": bandwidth / 1e9, "GFLOP/s": flops / 1e9}
+    report = {}
     for name, probes in STEPS.items():
         drafting = name.startswith("draft")
+        bandwidth, flops = limits(drafting)  # measured each time, since the machine's speed drifts
         model = engine.library.load(DRAFT if drafting else BUILT_IN_TARGET)
         shape, footprint = model.shape, model.footprint
         head = shape.vocabulary * shape.width
-        body = footprint.weight_bytes / (1 if drafting else 2) - head
+        body = shape.parameters - head
         read = footprint.weight_bytes + sum(p.length for p in probes) * footprint.block_bytes / 16
         operations = 0.0
         for length, rows, k, _ in probes:
@@ -87,7 +87,8 @@ def main() -> None:
         )
         seconds = float(np.median([sum(sample) for sample in samples[1:]]))
         report[name] = (
-            f"{seconds * 1000:.0f} ms; roofline {least * 1000:.0f} ms, {least / seconds:.0%}"
+            f"{seconds * 1000:.0f} ms; roofline {least * 1000:.0f} ms, {least / seconds:.0%}; "
+            f"{bandwidth / 1e9:.0f} GB/s and {flops / 1e9:.0f} GFLOP/s"
         )
     print(json.dumps(report, indent=2))
 

@@ -126,10 +126,10 @@ class ModelLibrary:
             return Leader(
                 ShardSpec(*model, self.device, self.dtype, fast, threads), ranks, self.lost
             )
-        model = Transformer(shape, kernels, read, int8)
+        whole = Transformer(shape, kernels, read, int8)
         if fast and self.device.type == "cpu":
-            model.warm_up()
-        return model
+            whole.warm_up()
+        return whole
 
     def _require_room(self, name: str) -> None:
         """Refuse a model that does not fit, as the system would end the process without a word."""

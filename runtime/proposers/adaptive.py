@@ -20,7 +20,7 @@ _FADE = 0.998
 _LONGEST_MATCH = 8
 _WORTH_IT = 1.01
 _FIRST_DEPTH = 4  # of trees
-_RUNNER_UP = 0.45  # the chance that a node is right, given that its better siblings are wrong
+_RUNNER_UP = 0.25  # the chance that a node is right, given that its better siblings are wrong
 
 
 class PassCosts(NamedTuple):

@@ -70,14 +70,14 @@ class Record:
         """Return how many tokens of a tree of `k` nodes are accepted."""
         levels = list(islice(self._beam_search(index, draft, width), depth))
         every = np.hstack([chances for chances, _, _ in levels])
-        return sum(
-            np.isfinite(true) & ((every > true[:, None]).sum(1) < k) for _, _, true in levels
-        ).tolist()
+        kept = [np.isfinite(true) & ((every > true[:, None]).sum(1) < k) for _, _, true in levels]
+        return np.sum(kept, 0).tolist()
 
     def tree_promise(self, index: int, draft: str, width: int) -> list[int]:
         """Return after how many passes the beam is no longer worth another."""
         beams = islice(self._beam_search(index, draft, width), MAX_K)
-        return (1 + sum(np.exp(beam).sum(1) >= WORTH_A_PASS for _, beam, _ in beams)).tolist()
+        worth = [np.exp(beam).sum(1) >= WORTH_A_PASS for _, beam, _ in beams]
+        return (1 + np.sum(worth, 0)).tolist()
 
     def _beam_search(
         self, index: int, draft: str, width: int

@@ -150,7 +150,7 @@ def _weigh(scores: np.ndarray, visible: int, tree_mask: int, scale: Any, pairs: 
     # Integers have the same sum in any order, so a tree's row gets the bits of a chain's.
     for index in range(len(scores)):
         weight = scores[index]
-        total += np.int32((weight if weight < 1 else np.float32(1)) * _SUM_UNIT)
+        total += int(np.int32((weight if weight < 1 else np.float32(1)) * _SUM_UNIT))
     return np.float32(total) / _SUM_UNIT if np.isfinite(top) else np.float32(np.nan)
 
 

@@ -19,6 +19,7 @@ from runtime.kernels.cpu.scalars import aligned, holds, widen
 SECTION_DEPTH = 2048
 _ALLOCATION_BYTES = 2**28
 _CACHE_LINE = 64
+_QUANTIZED_ROWS = 512
 _FILL_LINES = 128  # so that the part of a panel being filled stays in the L1 cache
 
 
@@ -79,7 +80,7 @@ def _fill_twelve_bits(
             lines = np.empty((len(marks), PANEL_COLUMNS), np.uint32)
             _transpose(pairs[panel], first, lines)
             out = data[starts[section, panel] :]
-            twelve_bits.encode(lines.view(np.uint16), plans[section, panel, 0], marks, out)
+            twelve_bits.encode(lines.view(np.int64), plans[section, panel, 0], marks, out)
 
 
 class Allocator:
@@ -161,10 +162,12 @@ def pack(
         affine[0], affine[1, :outputs] = 1, bias.float().numpy()
     shorten = False
     if int8:
-        scales = [(part.abs().amax(1).float() / 127).clamp(min=1e-30) for part in parts]
+        # Taken a few rows at a time, the fp32 copies stay in the cache.
+        pieces = [piece for part in parts for piece in part.split(_QUANTIZED_ROWS)]
+        scales = [(piece.abs().amax(1).float() / 127).clamp(min=1e-30) for piece in pieces]
         affine[0, :outputs] = torch.cat(scales).numpy()
-        pairs = zip(parts, scales, strict=True)
-        rounded = [(part / scale[:, None]).round_().to(torch.int8) for part, scale in pairs]
+        pairs = zip(pieces, scales, strict=True)
+        rounded = [(piece / scale[:, None]).round_().to(torch.int8) for piece, scale in pairs]
         blocks = _in_panels(rounded, INT8_GROUP if INT8_DOT else 1)
         blocks = [block.view(np.uint8) ^ 128 for block in blocks] if INT8_DOT else blocks
     elif any(part.dtype != torch.bfloat16 for part in parts):

@@ -21,6 +21,7 @@ from runtime.kernels.cpu.jit import kernel
 
 _U16 = np.uint16
 _VALUES = 8
+_EACH_UNIT = 0x0001_0001_0001_0001
 _HEADER_STEP = 16  # which keeps the lines aligned to 32 bytes
 
 
@@ -60,37 +61,39 @@ def _header(whole_lines: int) -> int:
 
 
 @kernel(inline="always")
-def _code(weight: Any, base: Any) -> Any:
-    return _U16(_U16(_U16(weight >> 8) - base) & 7 | _U16(weight >> 12) & 8)
+def _codes(weights: Any, base: int) -> Any:
+    """Return the codes of the four weights in a 64-bit word, each in the low bits of its unit."""
+    high_bytes = weights >> 8 & 255 * _EACH_UNIT
+    return (
+        high_bytes + (256 - base) * _EACH_UNIT
+    ) & 7 * _EACH_UNIT | high_bytes >> 4 & 8 * _EACH_UNIT
 
 
 @kernel()
 def encode(lines: np.ndarray, base: int, whole: np.ndarray, out: np.ndarray) -> None:
-    """Write `lines` [lines, 64] to `out`, as `plan` chose."""
-    at, listed, offset = _header(whole.sum()), 2, _U16(base)
+    """Write `lines` [lines, 16], with four weights in each int64, to `out` as `plan` chose."""
+    at, listed, low_bytes = _header(whole.sum()), 2, 255 * _EACH_UNIT
     out[:at] = 0xFFFF
     out[0], out[1] = base, at
-    short = np.empty((len(lines), SHORT_LINE), _U16)
+    words = out.view(np.int64)
     for line in range(len(lines)):
-        for i in range(32):
-            short[line, i] = lines[line, i] & 255 | lines[line, i + 32] << 8
-        for i in range(16):
-            short[line, 32 + i] = (
-                _code(lines[line, i + 32], offset)
-                | _code(lines[line, i + 48], offset) << 4
-                | _code(lines[line, i], offset) << 8
-                | _code(lines[line, i + 16], offset) << 12
-            )
-    for line in range(len(lines)):
-        rest = out[at:]
+        first = np.uint64(at // 4)
         if whole[line]:
             out[listed], listed, at = line, listed + 1, at + WHOLE_LINE
-            for i in range(WHOLE_LINE):
-                rest[i] = lines[line, i]
-        else:
-            at += SHORT_LINE
-            for i in range(SHORT_LINE):
-                rest[i] = short[line, i]
+            for i in range(16):
+                words[first + np.uint64(i)] = lines[line, i]
+            continue
+        at += SHORT_LINE
+        for i in range(8):
+            low = lines[line, i] & low_bytes | (lines[line, i + 8] & low_bytes) << 8
+            words[first + np.uint64(i)] = low
+        for i in range(4):
+            words[first + np.uint64(8 + i)] = (
+                _codes(lines[line, i + 8], base)
+                | _codes(lines[line, i + 12], base) << 4
+                | _codes(lines[line, i], base) << 8
+                | _codes(lines[line, i + 4], base) << 12
+            )
 
 
 @kernel()
