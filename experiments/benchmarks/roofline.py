@@ -69,7 +69,8 @@ def main() -> None:
     report = {}
     for name, probes in STEPS.items():
         drafting = name.startswith("draft")
-        bandwidth, flops = limits(drafting)  # measured each time, since the machine's speed drifts
+        # The machine's speed drifts, so its limits are measured beside each step.
+        bandwidth, flops = np.maximum(limits(drafting), limits(drafting))
         model = engine.library.load(DRAFT if drafting else BUILT_IN_TARGET)
         shape, footprint = model.shape, model.footprint
         head = shape.vocabulary * shape.width
