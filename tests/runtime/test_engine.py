@@ -19,6 +19,10 @@ TIGHT = {"memory": "480KiB", "verify_chunk": 8}  # about a dozen blocks
         {"k": 3, "tree_depth": 6, "verify_chunk": 9, "prefill_chunk": 30},
         {"k": 32, "tree_depth": 2, "copy_from": 2},
         {"k": 7, "tree_depth": 3, "memory": "560KiB", "verify_chunk": 8},
+        {"k": 32, "tree_depth": 32},
+        {"k": {1: 13, 3: 6, 6: 2, 10: 0}, "tree_depth": 8},
+        {"k": "auto", "tree_depth": 6},
+        {"k": "auto", "tree_depth": 6, "copy_from": 2},
         {"k": "auto", "copy_from": 2},
         {"k": "auto", "draft": "suffix"},
         {"k": 6, "draft": "suffix"},
@@ -71,6 +75,37 @@ def test_a_trees_leaves_add_accepted_tokens(toys, engine_with):
         for knobs in ({"k": 3}, {"k": 9, "tree_depth": 3})
     )
     assert tree.request_steps < 0.9 * chain.request_steps
+
+
+def test_a_tree_goes_on_below_a_runner_up(toys, engine_with, monkeypatch):
+    def steps():
+        engine = engine_with(draft=toys.draft, k=12, tree_depth=3)
+        return counted(engine, prompts(12), mixed_params(12, max_tokens=45))[1].request_steps
+
+    wide = steps()
+    monkeypatch.setattr("runtime.proposers.draft_model.beam_width", lambda k: 1)
+    assert wide < 0.98 * steps()
+
+
+def test_an_unsure_draft_stops_before_the_trees_depth(toys, engine_with):
+    engine, depths = engine_with(draft=toys.draft, k=12, tree_depth=12), []
+    engine.scheduler.on_step.append(lambda step, _: depths.append(step[0].depth))
+    outputs(engine, prompts(1), SamplingParams(seed=0, max_tokens=200, ignore_eos=True))
+    engine.scheduler.on_step.pop()
+    assert min(depths[1:-4]) == 4 < max(depths)
+
+
+@pytest.mark.parametrize("kernels", ["auto", "reference"])
+def test_a_tree_leaves_the_draft_the_kv_of_the_accepted_text(kernels, toys, base):
+    def draft_kv(**knobs):
+        engine = Engine(base.replace(draft=toys.draft, kernels=kernels, **knobs))
+        request = engine.prepare([1, 2, 3], SamplingParams(seed=0, ignore_eos=True)).request
+        engine.scheduler.add(request)
+        while len(request.tokens) < 100:
+            engine.step()
+        return torch.as_tensor(engine.scheduler.executor._draft.cache[request.draft.blocks[:6]])
+
+    torch.testing.assert_close(draft_kv(k=12, tree_depth=5), draft_kv(k=1), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("share", ["even", 0, 0.001, 0.3, 0.97])

@@ -2,11 +2,13 @@
 
 import os
 import random
+import shutil
 import subprocess
 import sys
 
 import pytest
 import torch
+from llvmlite.binding import get_host_cpu_features
 
 from runtime import UserError
 from runtime.kernels.check import Case, check_kernels
@@ -49,6 +51,39 @@ def test_the_users_thread_count_survives_loading():
     )
     env = os.environ | {"OMP_NUM_THREADS": "1"}
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, env=env) == b"1\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "features"),
+    [("znver3", "avx,avx2,fma"), ("sapphirerapids", "avx,avx2,fma,avx512f,avx512bw,avx512vnni")],
+)
+def test_other_processors_get_kernels_that_match_the_reference(name, features):
+    host = get_host_cpu_features()
+    if not all(host.get(feature) for feature in features.split(",")):
+        pytest.skip(f"this processor cannot run code for {name}")
+    code = """if True:
+        from runtime.kernels.cpu import processor
+        from tests.runtime.test_kernels import test_cpu_kernels_match_the_reference
+        assert not processor.BF16_DOT and processor.INT8_DOT == processor.AVX512
+        for seed in range(8):
+            test_cpu_kernels_match_the_reference("bfloat16", seed % 2 == 1, seed)
+    """
+    env = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+" + features.replace(",", ",+")}
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT, env=os.environ | env)
+
+
+def test_compiled_code_is_not_reused_after_a_file_that_it_calls_has_changed(tmp_path):
+    shutil.copytree(ROOT / "runtime", tmp_path / "runtime", ignore=shutil.ignore_patterns("*.nb?"))
+    code = "from runtime.kernels.cpu.scalars import exp; exp(1.0); print(len(exp.stats.cache_hits))"
+
+    def compiles():
+        return subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path) == b"0\n"
+
+    assert [compiles(), compiles()] == [True, False]
+    with (tmp_path / "runtime/kernels/cpu/instructions.py").open("a") as file:
+        file.write("# changed\n")
+    assert compiles()
 
 
 def in_subprocess(function, *arguments, **env):

@@ -4,6 +4,7 @@ import shutil
 import pytest
 import torch
 
+from experiments.benchmarks.precision import distances
 from experiments.toy_models import END, first_layer, save, save_tokenizer, toy_model
 from runtime import Engine, EngineConfig, SamplingParams, UserError
 from tests.helpers import GREEDY, counted, mixed_params, outputs, prompts
@@ -43,6 +44,26 @@ def test_logits_match_transformers(name, kernels, tmp_path):
         assert answer.tokens == wanted.argmax(-1).tolist()
         got = torch.tensor([[score for _, score in report.top] for report in answer.reports])
         torch.testing.assert_close(got, wanted.topk(20).values, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["smollm2", "qwen3", "odd widths"])
+def test_bf16_logits_are_no_further_from_fp32_than_transformers_are(name, tmp_path):
+    family, changes = FAMILIES[name]
+    folder = save(toy_model(family, **changes).bfloat16(), tmp_path)
+    found = distances(Engine(EngineConfig(target=folder, device="cpu", memory="16MiB")), prompts(4))
+    assert 0 < found["ours"]["mean error"] < found["transformers"]["mean error"]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_no_bit_changes_when_a_pass_is_large_enough_to_use_threads(dtype, tmp_path):
+    folder = save(toy_model(hidden_size=1024, intermediate_size=1024, head_dim=128), tmp_path)
+    config = EngineConfig(target=folder, dtype=dtype, device="cpu", memory="64MiB")
+    params = GREEDY.replace(max_tokens=3, logprobs=20, logprobs_mode="raw_logits")
+    whole, in_pieces = (
+        [a.reports for a in Engine(config.replace(prefill_chunk=n)).generate(prompts(3), params)]
+        for n in (512, 3)
+    )
+    assert whole == in_pieces
 
 
 def test_a_sliding_window_caps_the_context(tmp_path):

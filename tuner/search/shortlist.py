@@ -80,8 +80,8 @@ class Shortlist:
     def polish(self, knobs: Knobs, objective: str | None = None) -> Knobs:
         """Improve one knob at a time, then put back every default that costs next to nothing.
 
-        The draft stays, and so does whether k is a number. Only a number can become a tree or a
-        schedule, which may take several changes to overtake `k: auto`.
+        The draft stays, and so does whether k is a number. Only a number can become a schedule,
+        which may take several changes to overtake `k: auto`.
         """
         for _ in range(3):
             before = knobs

@@ -8,83 +8,17 @@ attention weights are rounded to bf16, as FlashAttention's are.
 from typing import Any
 
 import numpy as np
-from numba import prange, types
-from numba.extending import intrinsic, overload
+from numba import prange
 
-from runtime.kernels.cpu.instructions import load, shuffle
+from runtime.kernels.cpu.gather import BLOCKS_AHEAD, gather_keys, gather_values, panel_type
 from runtime.kernels.cpu.jit import kernel
-from runtime.kernels.cpu.processor import BF16_DOT, PANEL_COLUMNS, PANEL_ROWS
-from runtime.kernels.cpu.scalars import aligned, exp, holds, largest, prefetch, to_bf16
+from runtime.kernels.cpu.processor import PANEL_COLUMNS, PANEL_ROWS
+from runtime.kernels.cpu.scalars import aligned, exp, holds, largest, to_bf16
 from runtime.kernels.cpu.tile import tile_product
 from runtime.limits import BLOCK_TOKENS
 
 _tile = tile_product(PANEL_ROWS, PANEL_COLUMNS)
-_BLOCKS_AHEAD = 4
 _SUM_UNIT = np.float32(2**30)
-
-
-def _panel_type(cache: np.ndarray) -> Any:
-    """Return an empty array of the type that the panels have, in numba code only."""
-
-
-@overload(_panel_type, strict=False)
-def _choose_panel_type(cache: Any) -> Any:
-    if BF16_DOT and cache.dtype == types.int16:
-        return lambda cache: np.empty(0, np.uint32)
-    return lambda cache: np.empty(0, cache.dtype)
-
-
-@intrinsic
-def _copy_line(_: Any, panel: Any, to: Any, cache: Any, high: Any, low: Any) -> Any:
-    """Copy BLOCK_TOKENS elements from `high`. A panel of pairs joins them with those from `low`."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        out = builder.gep(context.make_array(panel)(context, builder, values[0]).data, [values[1]])
-        data = context.make_array(cache)(context, builder, values[2]).data
-        element = context.get_data_type(cache.dtype)
-        line, other = (
-            load(builder, builder.gep(data, [at]), element, BLOCK_TOKENS) for at in values[3:]
-        )
-        if panel.dtype != cache.dtype:
-            lanes = [lane + half for lane in range(BLOCK_TOKENS) for half in (0, BLOCK_TOKENS)]
-            line = shuffle(builder, other, line, lanes)
-        builder.store(line, builder.bitcast(out, line.type.as_pointer()), align=1)
-
-    return types.void(panel, types.int64, cache, types.int64, types.int64), generate
-
-
-@kernel()
-def _gather_keys(keys: np.ndarray, cache: np.ndarray, pages: np.ndarray, size: int) -> None:
-    """Fill panels of PANEL_COLUMNS tokens from the `pages`, which are places in `cache`."""
-    step = 2 if holds(keys, np.uint32) else 1
-    for block in range(len(pages) - _BLOCKS_AHEAD):
-        page, ahead = pages[block], pages[block + _BLOCKS_AHEAD]
-        panel, lane = divmod(block * BLOCK_TOKENS, PANEL_COLUMNS)
-        for line in range(size // step):
-            at = line * step * BLOCK_TOKENS
-            prefetch(cache, ahead + at)
-            to = (panel * (size // step) + line) * PANEL_COLUMNS + lane
-            _copy_line(keys, to, cache, page + at + (step - 1) * BLOCK_TOKENS, page + at)
-
-
-@kernel()
-def _gather_values(
-    values: np.ndarray, cache: np.ndarray, pages: np.ndarray, size: int, count: int
-) -> None:
-    """Fill panels that are `count` tokens deep."""
-    step = 2 if holds(values, np.uint32) else 1
-    lines = -(-count // step)
-    for line in range(lines):
-        block, token = divmod(line * step, BLOCK_TOKENS)
-        at, ahead = pages[block] + token * size, pages[block + _BLOCKS_AHEAD] + token * size
-        # The dot product adds the high half first, so that half takes the earlier token. An odd
-        # last token is paired with itself, since the slot after it may hold NaN.
-        later = at + size * (line * step + 1 < count)
-        for column in range(0, size, BLOCK_TOKENS):
-            prefetch(cache, ahead + column * step)
-            panel, lane = divmod(column, PANEL_COLUMNS)
-            to = (panel * lines + line) * PANEL_COLUMNS + lane
-            _copy_line(values, to, cache, at + column, later + column)
 
 
 @kernel()
@@ -180,10 +114,8 @@ def _attend_share(
     if wide > size:  # The unused columns are multiplied too, and denormal values would be slow.
         values[:] = 0
     scores = aligned(PANEL_ROWS * width, np.float32).reshape(PANEL_ROWS, width)
-    asked, mixed = (
-        np.empty((PANEL_ROWS, size), np.float32),
-        np.empty((PANEL_ROWS, wide), np.float32),
-    )
+    asked = np.empty((PANEL_ROWS, size), np.float32)
+    mixed = np.empty((PANEL_ROWS, wide), np.float32)
     weights = np.empty((PANEL_ROWS, width), np.int32) if pairs else scores.view(np.int32)
     halves, bits = asked.view(np.int16), scores.view(np.int32)
     sums, turn = np.empty(PANEL_ROWS, np.float32), 0
@@ -193,7 +125,7 @@ def _attend_share(
     for entry in range(len(context)):
         start, rows = starts[entry], starts[entry + 1] - starts[entry]
         earlier, blocks = context[entry] - rows, -(-context[entry] // BLOCK_TOKENS)
-        key_pages = np.empty(blocks + _BLOCKS_AHEAD, np.int64)
+        key_pages = np.empty(blocks + BLOCKS_AHEAD, np.int64)
         value_pages = np.empty_like(key_pages)
         tile_rows = -(-rows * group // max(-(-rows * group // PANEL_ROWS), 1))
         # Where a block's keys already are a panel, a single tile gains nothing by a copy.
@@ -206,14 +138,14 @@ def _attend_share(
                 if (kv_head * threads // kv_heads if whole_heads else turn % threads) != thread:
                     continue
                 if not gathered:
-                    for index in range(blocks + _BLOCKS_AHEAD):  # The last are what is read next.
+                    for index in range(blocks + BLOCKS_AHEAD):  # The last are what is read next.
                         following, block = divmod(index, blocks)
                         head = (tables[entry, block] * layers + layer) * 2 * kv_heads + kv_head
                         key_pages[index] = (head + following * kv_heads) * page
                         value_pages[index] = (head + (1 if following else kv_heads)) * page
                     if not in_place:
-                        _gather_keys(keys, flat, key_pages, size)
-                        _gather_values(values, flat, value_pages, size, context[entry])
+                        gather_keys(keys, flat, key_pages, size)
+                        gather_values(values, flat, value_pages, size, context[entry])
                     gathered = True
                 count = min(tile_rows, rows * group - first)
                 seen = earlier + (first + count - 1) // group + 1
@@ -265,7 +197,7 @@ def attend(
     rows, heads, size = queries.shape
     out = np.empty((rows, heads * size), np.float32)
     out[starts[-1] :] = 0
-    like = _panel_type(cache)
+    like = panel_type(cache)
     for part in prange(threads):
         thread = np.int64(part)
         _attend_share(

@@ -29,6 +29,8 @@ from tuner.workload.prompts import Sample
 if TYPE_CHECKING:
     from tuner.backends.builtin.worker import BuiltinWorker
 
+# This rises when the engine's rounding or speed changes, so that a stored study records afresh.
+_ENGINE_REVISION = 2
 _USUAL_TAIL = 16  # An answer that stops early is recorded for this many tokens more.
 
 
@@ -77,6 +79,7 @@ class BuiltinBackend:
         self._tail = _USUAL_TAIL if study.largest_k <= _USUAL_TAIL else MAX_K
         # Beyond rounding, the models' answers depend on nothing but this and their prompts.
         numerics = self.info.base.model_dump(include={"dtype", "kernels", "draft_quantization"})
+        numerics["revision"] = _ENGINE_REVISION
         self._answers_key = self.info.hardware, self.info.revisions[study.target], numerics
         prompts = [(prompt.tokens, prompt.params) for prompt in self.corpus.recorded]
         self._record_key = self._answers_key, prompts, self._tail
