@@ -86,7 +86,8 @@ def prompts_for(scenario: Scenario, texts: list[str], repeat: int) -> list[str]:
         chosen = [
             pool[(repeat * scenario.requests + i) % len(pool)] for i in range(scenario.requests)
         ]
-    tag = scenario.max_tokens + scenario.concurrency - 1  # it differs between scenarios
+    # The tag differs between scenarios.
+    tag = scenario.max_tokens + scenario.concurrency - 1 + round(10 * scenario.temperature)
     return [f"{repeat}{tag}. {text}" for text in chosen]
 
 

@@ -25,7 +25,7 @@ from runtime import Engine, EngineConfig, SamplingParams
 from tuner.storage.files import replace_file, yaml_text
 from tuner.workload.prompts import PACKAGED, sample_prompts
 
-REPEATS, MAX_TOKENS = {1: 9, 8: 3}, 24  # many short pairs, so that the machine's drift cancels
+REPEATS, MAX_TOKENS = {1: 12, 8: 3}, 64  # many pairs, so that the machine's drift cancels
 SOAK_REQUESTS, CONNECTIONS = 2000, 64
 
 

@@ -20,7 +20,7 @@ TIGHT = {"memory": "480KiB", "verify_chunk": 8}  # about a dozen blocks
         {"k": 32, "tree_depth": 2, "copy_from": 2},
         {"k": 7, "tree_depth": 3, "memory": "560KiB", "verify_chunk": 8},
         {"k": 32, "tree_depth": 32},
-        {"k": {1: 13, 3: 6, 6: 2, 10: 0}, "tree_depth": 8},
+        {"k": {1: 13, 3: 6, 6: 2}, "tree_depth": 8},
         {"k": "auto", "tree_depth": 6},
         {"k": "auto", "tree_depth": 6, "copy_from": 2},
         {"k": "auto", "copy_from": 2},
