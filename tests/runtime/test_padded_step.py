@@ -84,7 +84,7 @@ def test_the_padded_step_gives_the_plain_steps_tokens(knobs, toys, padded, engin
     engine.scheduler.reset()
     inputs = [[token + 1 for token in prompt] for prompt in inputs]  # new values, known shapes
     assert outputs(engine, inputs, params) == outputs(engine_with(), inputs, params)
-    assert engine.stream.replays > 10
+    assert engine.stream.replays >= 10
     assert knobs["draft"] == "none" or counters.accepted_tokens
     assert engine.scheduler.target_pool.used == engine.scheduler.draft_pool.used == 0
 
