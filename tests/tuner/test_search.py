@@ -194,3 +194,19 @@ def test_the_highest_rate_is_where_the_slo_starts_to_fail():
         assert (loaded.predict(loaded.base).violation == 0) == holds
     impossible = world(slo={"e2e_p90": "1s"})
     assert max_rate(impossible, impossible.base) == pytest.approx(0)
+
+
+def test_a_stored_trial_of_k_auto_without_a_tree_depth_is_a_chain(tmp_path):
+    predictor, folder = world(search={"k": ["auto"]}), StudyFolder(tmp_path)
+
+    class WithoutTrees(Space):
+        def choose(self, pick):
+            knobs = super().choose(lambda name: 0 if name == "tree_depth" else pick(name))
+            return {name: value for name, value in knobs.items() if name != "tree_depth"}
+
+    def opened(kind):
+        return Search(folder, "s", kind(predictor.study, predictor.base, 1, False), predictor)
+
+    opened(WithoutTrees).run(6)
+    drafting = [knobs for knobs in opened(Space).tried.values() if knobs["draft"] == "d"]
+    assert {knobs["tree_depth"] for knobs in drafting} == {0}

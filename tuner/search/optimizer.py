@@ -65,6 +65,15 @@ class Search:
         self._tpe = TPESampler(seed=seed, multivariate=False, constant_liar=False)
         self._random = RandomSampler(seed)
         self._live = optuna.create_study(directions=directions, sampler=self._tpe)
+        # Optuna lets no study change a category's choices, so those of release 0.1.0 stay its own.
+        for trial in earlier:
+            for name, kind in trial.distributions.items():
+                if isinstance(kind, CategoricalDistribution) and name in (
+                    "k",
+                    "busy_k",
+                    "tree_depth",
+                ):
+                    space.values[name] = list(kind.choices)
         self._parameters = {name: Parameter(name, values) for name, values in space.values.items()}
         self._distributions = {
             name: distribution
@@ -119,7 +128,8 @@ class Search:
         return self._knobs_of(trial)
 
     def _knobs_of(self, trial: FrozenTrial) -> Knobs:
-        return self.space.choose(lambda name: self._parameters[name].decode(trial.params))
+        params = {"tree_depth": 0} | trial.params  # Release 0.1.0 had no trees under `k: auto`.
+        return self.space.choose(lambda name: self._parameters[name].decode(params))
 
     def _encode(self, knobs: Knobs) -> dict[str, Any]:
         encoded = (self._parameters[name].encode(value) for name, value in knobs.items())
