@@ -29,7 +29,7 @@ from tuner.workload.prompts import Sample
 if TYPE_CHECKING:
     from tuner.backends.builtin.worker import BuiltinWorker
 
-# This rises when the engine's rounding or speed changes, so that stored work is not reused.
+# This rises when the engine's speed changes, so that stored timings and rounds are not reused.
 _ENGINE_REVISION = 2
 _USUAL_TAIL = 16  # An answer that stops early is recorded for this many tokens more.
 
@@ -79,8 +79,6 @@ class BuiltinBackend:
         self._tail = _USUAL_TAIL if study.largest_k <= _USUAL_TAIL else MAX_K
         # Beyond rounding, the models' answers depend on nothing but this and their prompts.
         numerics = self.info.base.model_dump(include={"dtype", "kernels", "draft_quantization"})
-        if numerics["dtype"] != "float32":  # In fp32, every revision gives the same answers.
-            numerics["revision"] = _ENGINE_REVISION
         self._answers_key = self.info.hardware, self.info.revisions[study.target], numerics
         prompts = [(prompt.tokens, prompt.params) for prompt in self.corpus.recorded]
         self._record_key = self._answers_key, prompts, self._tail
