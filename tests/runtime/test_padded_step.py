@@ -81,10 +81,11 @@ def test_the_padded_step_gives_the_plain_steps_tokens(knobs, toys, padded, engin
     engine = padded(**knobs | {"draft": getattr(toys, knobs["draft"], knobs["draft"])})
     got, counters = counted(engine, inputs, params)
     assert got == outputs(engine_with(), inputs, params)
-    engine.scheduler.reset()
-    inputs = [[token + 1 for token in prompt] for prompt in inputs]  # new values, known shapes
-    assert outputs(engine, inputs, params) == outputs(engine_with(), inputs, params)
-    assert engine.stream.replays >= 10
+    for _ in range(2):
+        engine.scheduler.reset()
+        inputs = [[token + 1 for token in prompt] for prompt in inputs]  # new values, known shapes
+        assert outputs(engine, inputs, params) == outputs(engine_with(), inputs, params)
+    assert engine.stream.replays > 10
     assert knobs["draft"] == "none" or counters.accepted_tokens
     assert engine.scheduler.target_pool.used == engine.scheduler.draft_pool.used == 0
 
