@@ -65,15 +65,11 @@ class Search:
         self._tpe = TPESampler(seed=seed, multivariate=False, constant_liar=False)
         self._random = RandomSampler(seed)
         self._live = optuna.create_study(directions=directions, sampler=self._tpe)
-        # Optuna lets no study change a category's choices, so those of release 0.1.0 stay its own.
+        # Optuna lets no study change a category's choices, so a stored study keeps its own.
         for trial in earlier:
-            for name, kind in trial.distributions.items():
-                if isinstance(kind, CategoricalDistribution) and name in (
-                    "k",
-                    "busy_k",
-                    "tree_depth",
-                ):
-                    space.values[name] = list(kind.choices)
+            for knob, kind in trial.distributions.items():
+                if isinstance(kind, CategoricalDistribution) and knob in space.values:
+                    space.values[knob] = list(kind.choices)
         self._parameters = {name: Parameter(name, values) for name, values in space.values.items()}
         self._distributions = {
             name: distribution
