@@ -7,11 +7,11 @@ from runtime.kernels.cpu.instructions import INT8_GROUP, INT8_GROUP_WORDS
 from runtime.kernels.cpu.jit import kernel
 from runtime.kernels.cpu.panels import SECTION_DEPTH, Panels
 from runtime.kernels.cpu.processor import PANEL_COLUMNS, PANEL_ROWS
-from runtime.kernels.cpu.scalars import aligned, holds, prefetch, to_bf16
+from runtime.kernels.cpu.scalars import ROUND, aligned, holds, prefetch, to_bf16
 from runtime.kernels.cpu.tile import tile_product
 
 # Activations are walked in slabs that stay in the L2 cache while the weights stream past.
-_SLAB_ROWS = 96 if PANEL_ROWS == 12 else 48
+_SLAB_ROWS = 8 * PANEL_ROWS
 _PREFETCH_BYTES = 4096
 _FAR_PREFETCH_BYTES = 32768  # for 12-bit weights, which a full tile uses as fast as they arrive
 
@@ -44,8 +44,7 @@ def _quantize(values: np.ndarray, words: np.ndarray) -> None:
         scale = np.int32(top).view(np.float32) / np.float32(127) + np.float32(1e-30)
         inverse = np.float32(1) / scale
         for index in range(np.uint64(INT8_GROUP)):
-            # Adding this leaves the nearest integer in the low bits.
-            shifted = np.float32(values[first + index] * inverse + np.float32(1.5 * 2**23))
+            shifted = np.float32(values[first + index] * inverse + ROUND)
             small[to + index] = rounded = np.int8(shifted.view(np.int32))
             total = np.int32(total + rounded)
         words[at], scales[at + 1] = -128 * total, scale

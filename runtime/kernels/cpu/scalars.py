@@ -11,7 +11,7 @@ from runtime.kernels.cpu.instructions import call, fetch_ahead
 from runtime.kernels.cpu.jit import kernel
 
 _F32 = np.float32
-_ROUND = _F32(1.5 * 2**23)  # adding this leaves the nearest integer in the low bits
+ROUND = _F32(1.5 * 2**23)  # adding this leaves the nearest integer in the low bits
 
 
 def widen(value: Any) -> Any:
@@ -78,8 +78,8 @@ def to_bf16(value: Any) -> Any:
 def exp(x: Any) -> Any:
     """Return e**x in fp32, to about one part in 10**7. NaN stays NaN, and below e**-87 it is 0."""
     clamped = _F32(88) if x > _F32(88) else x
-    shifted = _fma(clamped, 1.4426950408889634, _ROUND)
-    whole = shifted - _ROUND
+    shifted = _fma(clamped, 1.4426950408889634, ROUND)
+    whole = shifted - ROUND
     rest = _fma(whole, 2.12194440e-4, _fma(whole, -0.693359375, clamped))
     series = _fma(_fma(_fma(1 / 5040, rest, 1 / 720), rest, 1 / 120), rest, 1 / 24)
     series = _fma(_fma(_fma(_fma(series, rest, 1 / 6), rest, 1 / 2), rest, 1), rest, 1)
