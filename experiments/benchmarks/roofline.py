@@ -14,8 +14,9 @@ import torch
 from runtime import Engine, EngineConfig, SamplingParams
 from runtime.execution.probe import Probe, time_probes
 from runtime.kernels.cpu import CpuKernels, linear
-from runtime.kernels.cpu.processor import PANEL_COLUMNS, PANEL_ROWS
-from runtime.kernels.cpu.scalars import aligned, total
+from runtime.kernels.cpu.arrays import aligned
+from runtime.kernels.cpu.processor import PANEL_COLUMNS
+from runtime.kernels.cpu.scalars import total
 from tuner.config.study import BUILT_IN_TARGET
 
 DRAFT = BUILT_IN_TARGET.replace("1.7B", "135M")
@@ -53,10 +54,10 @@ def limits(int8: bool) -> tuple[float, float]:
     matrix = kernels.pack([torch.randn(size, size)], int8=int8)
 
     def multiply(_: int) -> None:
-        tiles = np.full((rows // PANEL_ROWS, size, PANEL_ROWS), 0x3F803F80, np.int32)
+        words = np.full(rows * linear.room(matrix), 0x3F803F80, np.int32).view(np.float32)
         out = aligned(rows * size, np.float32).reshape(rows, size)
         for _ in range(repeats):
-            linear.multiply_panels(out, tiles, matrix, 0, size // PANEL_COLUMNS)
+            linear.multiply_panels(out, words, matrix, 0, size // PANEL_COLUMNS)
 
     return bandwidth, 2 * rows * size**2 * repeats * threads / on_every_core(multiply)
 

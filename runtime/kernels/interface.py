@@ -97,6 +97,9 @@ class Kernels(Protocol):
         A slot that one move writes must not be read by a later one.
         """
 
+    def keep_rows(self, x: Array, wanted: Array) -> Array:
+        """Return the `wanted` rows, which must be in rising order. This may overwrite `x`."""
+
     def gated(self, gate_up: Array) -> Array: ...
 
     def cutoff(self, logits: Tensor, settings: Tensor) -> Tensor:

@@ -137,6 +137,9 @@ class ReferenceKernels:
     def move(self, cache: Array, sources: Tensor, destinations: Tensor) -> None:
         move_slots(cache, sources, destinations)
 
+    def keep_rows(self, x: Array, wanted: Array) -> Array:
+        return x[wanted]
+
     def gated(self, gate_up: Array) -> Array:
         gate, up = gate_up.chunk(2, -1)
         return functional.silu(gate) * up

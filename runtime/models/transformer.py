@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -73,7 +72,7 @@ def run_layers(
         queries = kernels.rope_store(x, rotation, layer.head_norms, eps, cache, index, batch)
         x = kernels.attention(queries, cache, index, batch)
         if last and len(wanted):  # All that the other rows leave behind is their KV.
-            x, residual = x[wanted], residual[wanted]
+            x, residual = kernels.keep_rows(x, wanted), kernels.keep_rows(residual, wanted)
         x = kernels.linear(x, layer.out)
         x = x if sum_ranks is None else sum_ranks(x)
         x = kernels.add_rms_norm(residual, x, layer.mlp_norm, eps)
@@ -86,6 +85,8 @@ def run_layers(
 
 
 class Transformer:
+    _sum_ranks: Any = None
+
     def __init__(
         self,
         shape: Architecture,
@@ -182,7 +183,7 @@ class Transformer:
         if only_sampled:
             wanted = torch.cat([wanted.new_zeros(1), *sampled()]).unique()  # never none at all
         inputs = self._embed(batch.tokens), rotation, cache, batch, self._norm, eps
-        hidden = kernels.release(self._run_layers(*inputs, kernels.adopt(wanted)))
+        hidden = kernels.release(self._run_layers(*inputs, kernels.adopt(wanted), self._sum_ranks))
         if not only_sampled:
             return hidden
         return hidden.new_zeros(len(angles), self.shape.width).index_copy_(0, wanted, hidden)
@@ -194,4 +195,4 @@ class Transformer:
         return self.kernels.embed(self._embedding, tokens)
 
     def _bind_layers(self) -> Callable[..., Array]:
-        return partial(self.kernels.bind(run_layers, self._layers), sum_ranks=None)
+        return self.kernels.bind(run_layers, self._layers)

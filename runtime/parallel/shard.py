@@ -58,12 +58,12 @@ class Shard(Transformer):
         ids, size = kernels.release(tokens), held.stop - held.start
         rows = super()._embed(kernels.adopt((ids - held.start).clamp(0, size - 1)))
         kernels.release(rows).mul_((ids // size == self._partition.rank)[:, None])
-        return self._sum(rows)
+        return self._sum_ranks(rows)
 
     def _bind_layers(self) -> Callable[..., Array]:
         """Leave the pass uncompiled, since it calls torch to sum over the ranks."""
-        return partial(run_layers, self.kernels, self._layers, sum_ranks=self._sum)
+        return partial(run_layers, self.kernels, self._layers)
 
-    def _sum(self, part: Array) -> Array:
+    def _sum_ranks(self, part: Array) -> Array:
         self._group.allreduce(self.kernels.release(part)).wait()
         return part

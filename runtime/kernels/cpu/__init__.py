@@ -6,17 +6,18 @@ draft's whole kernel. It also leaves the GIL to the server meanwhile.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial, wraps
-from typing import Any, NamedTuple
+from typing import Any
 
 import numba
 import torch
-from numba.extending import overload_method
 from numba.typed import List
 from torch import Tensor
 
-from runtime.kernels.cpu import attention, linear, panels, rows, sampling
+from runtime.kernels.cpu import attention, kv, linear, panels, rows, sampling
+from runtime.kernels.cpu.arrays import borrow
 from runtime.kernels.cpu.jit import kernel
+from runtime.kernels.cpu.processor import PANEL_COLUMNS
+from runtime.kernels.cpu.team import ROW_PADDING, together
 from runtime.kernels.interface import Array, Batch, Distribution, Matrix
 from runtime.kernels.reference import ReferenceKernels
 
@@ -35,7 +36,14 @@ class CpuKernels(ReferenceKernels):
         listed = _list_of(layers[0])
         for layer in layers[1:]:
             _append(listed, layer)
-        return partial(_compile(function), _CompiledKernels(self.threads), listed)
+        matrices = [part for layer in layers for part in layer if isinstance(part, panels.Panels)]
+        room, compiled = max(map(linear.room, matrices)), together(function)
+
+        def run(x: Array, *arguments: Any) -> Array:
+            return compiled(self.threads, len(x) * room, ROW_PADDING, (listed,), (x, *arguments))
+
+        run.__dict__["layers"] = layers  # `listed` only borrows their memory.
+        return run
 
     def adopt(self, tensor: Tensor) -> Array:
         tensor = tensor.contiguous()
@@ -55,12 +63,14 @@ class CpuKernels(ReferenceKernels):
         return panels.gather_columns(table, tokens)
 
     def linear(self, x: Array, matrix: Matrix) -> Array:
-        return linear.multiply(x, matrix, self.threads)
+        return together(linear.linear)(
+            self.threads, len(x) * linear.room(matrix), 0, (), (x, matrix)
+        )
 
     def add_rms_norm(
         self, residual: Array, update: Array | None, weight: Array, eps: float
     ) -> Array:
-        return rows.add_rms_norm(residual, update, weight, eps)
+        return self._run(rows.add_rms_norm, residual, update, weight, eps)
 
     def rope_store(
         self,
@@ -72,19 +82,24 @@ class CpuKernels(ReferenceKernels):
         layer: int,
         batch: Batch,
     ) -> Array:
-        return rows.rope_store(qkv, rotation, norms, eps, cache, layer, batch.slot_mapping)
+        queries = self._run(kv.rope_store, qkv, rotation, norms, eps, cache, layer, batch)
+        return queries.reshape(len(qkv), -1, cache.shape[-1])
 
     def attention(self, queries: Array, cache: Array, layer: int, batch: Batch) -> Array:
-        _, _, _, starts, context, tables, tree_mask, _ = batch
-        return attention.attend(
-            queries, cache, layer, starts, context, tables, tree_mask, self.threads
+        return self._run(
+            attention.attention, queries.reshape(len(queries), -1), cache, layer, batch
         )
 
     def move(self, cache: Array, sources: Tensor, destinations: Tensor) -> None:
-        rows.move(cache, self.adopt(sources.long()), self.adopt(destinations.long()))
+        kv.move(cache, self.adopt(sources.long()), self.adopt(destinations.long()))
 
     def gated(self, gate_up: Array) -> Array:
-        return rows.gated(gate_up)
+        return self._run(rows.gated, gate_up)
+
+    def _run(self, function: Callable[..., Array], x: Array, *arguments: Any) -> Array:
+        """Run one kernel, whose output is no larger than `x`."""
+        values = x.size + len(x) * PANEL_COLUMNS
+        return together(function)(self.threads, values, 0, (), (x, *arguments))
 
     def cutoff(self, logits: Tensor, settings: Tensor) -> Tensor:
         pairs = zip(self.adopt(logits), settings.tolist(), strict=True)
@@ -100,31 +115,12 @@ class CpuKernels(ReferenceKernels):
         return torch.from_numpy(confidence), torch.from_numpy(tokens)
 
 
-class _CompiledKernels(NamedTuple):
-    """This stands for CpuKernels in compiled code, where it has the methods named below."""
-
-    threads: int
-
-
-def _offer_to_numba(method: Callable[..., Array]) -> None:
-    @overload_method(numba.types.NamedUniTuple, method.__name__)
-    @wraps(method)
-    def choose(self: Any, *arguments: Any) -> Any:
-        return method if self.instance_class is _CompiledKernels else None
-
-
-for _name in ("linear", "add_rms_norm", "rope_store", "attention", "gated"):
-    _offer_to_numba(getattr(CpuKernels, _name))
-
-_compile = cache(kernel())
-
-
 # A typed list's own methods would be compiled anew at every start.
 @kernel()
 def _list_of(item: Any) -> Any:
-    return List([item])
+    return List([borrow(item)])
 
 
 @kernel()
 def _append(items: Any, item: Any) -> None:
-    items.append(item)
+    items.append(borrow(item))

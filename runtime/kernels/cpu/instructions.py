@@ -16,6 +16,7 @@ INT8_GROUP = 64
 INT8_GROUP_WORDS = 2 + INT8_GROUP // 4  # a sum to start from, a scale, and then the activations
 # These are the lengths of a line of 12-bit weights and of one that is kept whole, in 16-bit units.
 SHORT_LINE, WHOLE_LINE = 48, 64
+NOT_KEPT, INTO_L2, INTO_L1 = 0, 2, 3  # LLVM has these numbers for where a prefetch goes.
 
 
 def shuffle(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
@@ -37,17 +38,17 @@ def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
-def fetch_ahead(builder: Any, pointer: Any, keep: bool = True) -> None:
-    """Start to read the memory at `pointer`, which need not be valid. `keep` puts it in L2."""
+def fetch_ahead(builder: Any, pointer: Any, locality: int = INTO_L2) -> None:
+    """Start to read the memory at `pointer`, which need not be valid."""
     address = builder.bitcast(pointer, I8.as_pointer())
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2 * keep), I32(1))
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(locality), I32(1))
 
 
 class Widened:
     """fp32, int8 or bf16 (held as int16) weights are widened, and multiplied in fp32."""
 
     prefetches = 1  # for each line, so that no cache line is left out
-    keeps = True
+    locality = INTO_L2
     grouped = False
 
     def __init__(self, builder: Any, dtype: Any, lanes: int, start: Any, stride: Any) -> None:
@@ -82,6 +83,7 @@ class Bf16Pairs(Widened):
     """Pairs of bf16 weights, held as uint32, go through the bf16 dot product."""
 
     instruction = "llvm.x86.avx512bf16.dpbf16ps.512"
+    locality = INTO_L1  # On Zen 5 this reads a tenth faster.
 
     def read(self, index: Any) -> Any:
         return load(self.builder, self._line(index), I32, self.lanes)
@@ -102,7 +104,7 @@ class Int8Quads(Bf16Pairs):
 
     instruction = "llvm.x86.avx512.vpdpbusd.512"
     prefetches = 2
-    keeps = False  # A draft's passes are short, so it matters that they evict nothing.
+    locality = NOT_KEPT  # A draft's passes are short, so it matters that they evict nothing.
     grouped = True
 
 

@@ -8,13 +8,11 @@ from typing import Any
 from numba import njit
 
 _RUNTIME = Path(__file__).parents[2]
+_OTHERS = "kernels/noise", "limits", "models/transformer", "proposers/branching", "step"
 # Compiled code holds functions and constants from these files.
 _SOURCES = [
     *sorted(_RUNTIME.glob("kernels/cpu/*.py")),
-    *(
-        _RUNTIME / f"{name}.py"
-        for name in ("kernels/noise", "limits", "proposers/branching", "step")
-    ),
+    *(_RUNTIME / f"{name}.py" for name in _OTHERS),
 ]
 _DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()
 _NOT_LOOPS = "comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil", "fusion"

@@ -1,19 +1,31 @@
 """This is the product of activations and a matrix that is packed into panels."""
 
 import numpy as np
-from numba import prange
 
+from runtime.kernels.cpu.arrays import CACHE_LINE, holds, prefetch, row_of
 from runtime.kernels.cpu.instructions import INT8_GROUP, INT8_GROUP_WORDS
 from runtime.kernels.cpu.jit import kernel
 from runtime.kernels.cpu.panels import SECTION_DEPTH, Panels
 from runtime.kernels.cpu.processor import PANEL_COLUMNS, PANEL_ROWS
-from runtime.kernels.cpu.scalars import ROUND, aligned, holds, prefetch, to_bf16
+from runtime.kernels.cpu.scalars import ROUND, to_bf16
+from runtime.kernels.cpu.team import (
+    ROW_PADDING,
+    Team,
+    begin,
+    even_share,
+    finish,
+    next_buffer,
+    output,
+    team_kernel,
+    wait,
+)
 from runtime.kernels.cpu.tile import tile_product
 
 # Activations are walked in slabs that stay in the L2 cache while the weights stream past.
-_SLAB_ROWS = 8 * PANEL_ROWS
+_SLAB_TILES = 8
 _PREFETCH_BYTES = 4096
-_FAR_PREFETCH_BYTES = 32768  # for 12-bit weights, which a full tile uses as fast as they arrive
+_FAR_PREFETCH_BYTES = 9216  # for the dot products, which use their weights sooner
+_IDLE_PREFETCH_BYTES = 2**15 * PANEL_COLUMNS // 2  # half of the L2 cache
 
 _tile = tile_product(PANEL_ROWS, PANEL_COLUMNS)
 # In fp32, a row or two leave too few sums in flight to hide an addition's latency, so they take two
@@ -22,7 +34,7 @@ _FEW_ROWS = 2
 _twin_tile = tile_product(_FEW_ROWS, PANEL_COLUMNS, panels=2)
 
 
-@kernel()
+@kernel(inline="always")
 def _measure(data: np.ndarray, depth: int) -> tuple[int, int]:
     """Return the lines that `depth` weights of a column take, and the words that a row takes."""
     if holds(data, np.uint8):
@@ -35,7 +47,7 @@ def _measure(data: np.ndarray, depth: int) -> tuple[int, int]:
 @kernel()
 def _quantize(values: np.ndarray, words: np.ndarray) -> None:
     """Write each group of `values` as a sum that cancels the weights' 128, a scale, and int8s."""
-    bits, small, scales = values.view(np.int32), words.view(np.int8), words.view(np.float32)
+    bits, small, sums = values.view(np.int32), words.view(np.int8), words.view(np.int32)
     for group in range(len(values) // INT8_GROUP):
         first, at = np.uint64(group * INT8_GROUP), group * INT8_GROUP_WORDS
         top, total, to = np.int32(0), np.int32(0), np.uint64(4 * at + 8)
@@ -47,109 +59,125 @@ def _quantize(values: np.ndarray, words: np.ndarray) -> None:
             shifted = np.float32(values[first + index] * inverse + ROUND)
             small[to + index] = rounded = np.int8(shifted.view(np.int32))
             total = np.int32(total + rounded)
-        words[at], scales[at + 1] = -128 * total, scale
+        sums[at], words[at + 1] = -128 * total, scale
+
+
+@kernel(inline="always")
+def _row_words(data: np.ndarray) -> int:
+    """Return how far apart a section's rows of activations are. A constant saves registers."""
+    return _measure(data, SECTION_DEPTH)[1] + ROW_PADDING
 
 
 @kernel()
-def _arrange(x: np.ndarray, data: np.ndarray, tiles: np.ndarray, first: int, last: int) -> None:
-    """Write rows of `x` to `tiles` [tiles, words, rows of a tile], as `data` needs them."""
-    _, count, tile_rows = tiles.shape
-    padded = np.zeros(-(-x.shape[1] // INT8_GROUP) * INT8_GROUP, np.float32)
-    words = np.empty(count, np.int32)
-    halves, bits = words.view(np.int16), x.view(np.int32)
-    for row in range(first * tile_rows, min(last * tile_rows, len(x))):
-        values, source = x[row], words
-        if holds(data, np.uint8):
-            for index in range(len(values)):
-                padded[index] = values[index]
-            _quantize(padded, words)
-        elif holds(data, np.uint16):
-            halves[-1] = 0
-            for index in range(len(values)):
-                halves[index] = to_bf16(values[index])
-        else:
-            source = bits[row]
-        column = tiles[row // tile_rows, :, row % tile_rows]
-        for index in range(count):
-            column[index] = source[index]
+def _convert(values: np.ndarray, data: np.ndarray, words: np.ndarray) -> None:
+    """Write one row's section of activations to `words`, as the weights in `data` need them."""
+    if holds(data, np.uint8):
+        whole = len(values) - len(values) % INT8_GROUP
+        _quantize(values[:whole], words)
+        if whole < len(values):
+            last = np.zeros(INT8_GROUP, np.float32)
+            for index in range(len(values) - whole):
+                last[index] = values[whole + index]
+            _quantize(last, words[_measure(data, whole)[1] :])
+    elif holds(data, np.uint16):
+        halves = words.view(np.int16)
+        if len(values) % 2:
+            halves[len(values)] = 0
+        for index in range(len(values)):
+            halves[index] = to_bf16(values[index])
+    else:
+        for index in range(len(values)):
+            words[index] = values[index]
 
 
 @kernel()
 def multiply_panels(
-    out: np.ndarray, tiles: np.ndarray, matrix: Panels, first: int, last: int
+    out: np.ndarray, words: np.ndarray, matrix: Panels, first: int, last: int
 ) -> None:
-    data, starts, affine, inputs, _ = matrix
-    (rows, columns), (num_tiles, words, tile_rows) = out.shape, tiles.shape
+    data, starts, affine, _, inputs, outputs = matrix
+    rows, out_stride, row_words = len(out), out.strides[0] // out.itemsize, _row_words(data)
     dots = holds(data, np.uint8) or holds(data, np.uint16)
     stride = PANEL_COLUMNS * (4 if holds(data, np.uint8) else 1)
-    near = _FAR_PREFETCH_BYTES if holds(data, np.uint16) else _PREFETCH_BYTES
-    for column in range(first * PANEL_COLUMNS, last * PANEL_COLUMNS if affine.size else 0, 16):
-        prefetch(affine, column)
-        prefetch(affine, columns + column)
-    slab_tiles = -(-num_tiles // -(-rows // _SLAB_ROWS))
-    for low in range(0, num_tiles, slab_tiles):
-        count = min(slab_tiles, num_tiles - low)
+    near = _FAR_PREFETCH_BYTES if dots else _PREFETCH_BYTES
+    own = slice(first * PANEL_COLUMNS, min(last * PANEL_COLUMNS, outputs))
+    scale, bias = row_of(affine, 0)[own], row_of(affine, 1)[own]
+    for column in range(0, len(scale), CACHE_LINE // scale.itemsize):
+        prefetch(scale, column)
+        prefetch(bias, column)
+    tiles = -(-rows // PANEL_ROWS)
+    slab_tiles = -(-tiles // -(-tiles // _SLAB_TILES))
+    tile_rows, taller = divmod(rows, tiles)
+    for low in range(0, tiles, slab_tiles):
+        count = min(slab_tiles, tiles - low)
         for section in range(len(starts)):
-            top, panel = _measure(data, section * SECTION_DEPTH)[1], first
+            top, panel = section * rows * row_words, first
             lines = _measure(data, min(SECTION_DEPTH, inputs - section * SECTION_DEPTH))[0]
             while not dots and rows <= _FEW_ROWS and panel + 1 < last:
                 _twin_tile(
                     rows,
-                    (out, panel * PANEL_COLUMNS, columns, section > 0),
-                    (tiles, top * tile_rows, tile_rows, 1),
-                    (data, starts[section, panel], stride),
+                    (out, panel * PANEL_COLUMNS, out_stride, section > 0),
+                    (words, top, 1, row_words),
+                    (data, starts[section, panel], stride, lines * stride),
                     lines,
                     (starts[section, panel + 2], stride * data.itemsize),
+                    (),
                 )
                 panel += 2
             while panel < last:
-                here, size = (
-                    starts[section, panel],
-                    starts[section, panel + 1] - starts[section, panel],
-                )
+                here = starts[section, panel]
+                size = starts[section, panel + 1] - here
                 for index in range(count):
                     # One tile prefetches just ahead of itself. Several share out the next panel,
                     # so that memory stays busy during all of the arithmetic.
-                    ahead = size + index * size // count
-                    if count == 1:
-                        ahead = near // data.itemsize
-                    row = (low + index) * tile_rows
+                    ahead = size + index * size // count if count > 1 else near // data.itemsize
+                    row = (low + index) * tile_rows + min(low + index, taller)
                     _tile(
-                        min(tile_rows, rows - row),
-                        (out, row * columns + panel * PANEL_COLUMNS, columns, section > 0),
-                        (tiles, ((low + index) * words + top) * tile_rows, tile_rows, 1),
-                        (data, here, stride),
+                        tile_rows + (low + index < taller),
+                        (out, row * out_stride + panel * PANEL_COLUMNS, out_stride, section > 0),
+                        (words, top + row * row_words, 1, row_words),
+                        (data, here, stride, 0),
                         lines,
                         (here + ahead, -(-size * data.itemsize // (lines * count))),
+                        (),
                     )
                 panel += 1
-    if affine.size:
-        own = slice(first * PANEL_COLUMNS, last * PANEL_COLUMNS)
-        scale, bias = affine[0][own], affine[1][own]
+    for row in range(rows if len(scale) else 0):
+        line = row_of(out, row)[own]
+        for column in range(len(line)):
+            line[column] = line[column] * scale[column] + bias[column]
+
+
+def room(matrix: Panels) -> int:
+    """Return the values of a team's buffer that each row needs in a product with `matrix`."""
+    widest = max(matrix.outputs + PANEL_COLUMNS, len(matrix.starts) * SECTION_DEPTH)
+    return widest + len(matrix.starts) * ROW_PADDING
+
+
+@team_kernel
+def linear(team: Team, x: np.ndarray, matrix: Panels) -> np.ndarray:
+    """Multiply `x` [rows, inputs] by `matrix`, and apply its scales and biases.
+
+    A thread takes the same share of each stacked matrix, since the next stage needs those columns
+    together. To fetch them from another core can take as long as to fetch them from memory.
+    """
+    data, starts, _, parts, inputs, outputs = matrix
+    rows, words = len(x), next_buffer(team)
+    first, last = begin(team, -(-inputs // INT8_GROUP), x.size)
+    first, last = first * INT8_GROUP, last * INT8_GROUP
+    for section in range(first // SECTION_DEPTH, -(-last // SECTION_DEPTH) if first < last else 0):
+        low, high = max(first, section * SECTION_DEPTH), min(last, (section + 1) * SECTION_DEPTH)
+        at = section * rows * _row_words(data) + _measure(data, low % SECTION_DEPTH)[1]
         for row in range(rows):
-            line = out[row][own]
-            for column in range(len(line)):
-                line[column] = line[column] * scale[column] + bias[column]
+            _convert(row_of(x, row)[low:high], data, words[at + row * _row_words(data) :])
+    finish(team)
 
-
-@kernel(threads=True)
-def multiply(x: np.ndarray, matrix: Panels, threads: int) -> np.ndarray:
-    """Multiply `x` [rows, inputs] by `matrix`, and apply its scales and biases."""
-    data, starts, affine, inputs, outputs = matrix
-    rows, count = len(x), starts.shape[1] - 1
-    num_tiles = -(-rows // PANEL_ROWS)
-    tiles = np.empty((num_tiles, _measure(data, inputs)[1], -(-rows // num_tiles)), np.int32)
-    if num_tiles == 1:
-        _arrange(x, data, tiles, 0, 1)
-    else:
-        for part in prange(threads):
-            index = np.int64(part)
-            _arrange(
-                x, data, tiles, num_tiles * index // threads, num_tiles * (index + 1) // threads
-            )
-    out = aligned(rows * count * PANEL_COLUMNS, np.float32).reshape(rows, count * PANEL_COLUMNS)
-    for part in prange(threads):
-        index = np.int64(part)
-        same = Panels(data, starts, affine, inputs, outputs)  # a thread cannot be given a tuple
-        multiply_panels(out, tiles, same, count * index // threads, count * (index + 1) // threads)
-    return out if outputs == out.shape[1] else out[:, :outputs].copy()
+    out = output(team, rows, outputs)
+    for part in range(len(parts) - 1):
+        first, last = even_share(team, parts[part + 1] - parts[part])
+        first, last = parts[part] + first, parts[part] + last
+        wait(
+            team, data[starts[0, first] : starts[0, last]][: _IDLE_PREFETCH_BYTES // data.itemsize]
+        )
+        multiply_panels(out, words, matrix, first, last)
+    finish(team)
+    return out

@@ -10,15 +10,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from runtime.kernels.cpu import twelve_bits
+from runtime.kernels.cpu.arrays import CACHE_LINE, aligned, holds
 from runtime.kernels.cpu.instructions import INT8_GROUP
 from runtime.kernels.cpu.jit import kernel
 from runtime.kernels.cpu.processor import BF16_DOT, INT8_DOT, PANEL_COLUMNS
-from runtime.kernels.cpu.scalars import aligned, holds, widen
+from runtime.kernels.cpu.scalars import widen
 
 # The inputs are cut into sections this deep, so that a section's activations stay in the L2 cache.
 SECTION_DEPTH = 2048
 _ALLOCATION_BYTES = 2**28
-_CACHE_LINE = 64
 _QUANTIZED_ROWS = 512
 _FILL_LINES = 128  # so that the part of a panel being filled stays in the L1 cache
 
@@ -33,6 +33,7 @@ class Panels(NamedTuple):
     data: np.ndarray
     starts: np.ndarray  # [sections, panels + 1]: where each panel lies in `data`
     affine: np.ndarray  # [2, columns]: scales and biases; empty if there are none
+    parts: np.ndarray  # the first panel of each stacked matrix, and then the number of panels
     inputs: int
     outputs: int
 
@@ -106,7 +107,7 @@ class Allocator:
     def _take(self, size: int) -> np.ndarray:
         if size > len(self._free):
             self._free = aligned.py_func(max(size, _ALLOCATION_BYTES), np.uint8)
-        taken, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
+        taken, self._free = self._free[:size], self._free[size + -size % CACHE_LINE :]
         return taken
 
 
@@ -176,13 +177,14 @@ def pack(
         shorten = bf16_inputs and BF16_DOT
         blocks = _in_panels([part.view(torch.int16) for part in parts], 2 if shorten else 1)
     data, starts = (_pack_twelve_bits if shorten else _pack_plain)(blocks, memory)
-    return Panels(data, starts, memory.copy(affine), inputs, outputs)
+    first_panels = np.cumsum([0, *map(len, blocks)])
+    return Panels(data, starts, memory.copy(affine), memory.copy(first_panels), inputs, outputs)
 
 
 @kernel()
 def gather_columns(matrix: Panels, columns: np.ndarray) -> np.ndarray:
     """Return rows of the original weight, so that a packed matrix can also embed."""
-    data, starts, affine, inputs, _ = matrix
+    data, starts, affine, _, inputs, _ = matrix
     out = np.empty((len(columns), inputs), np.float32)
     for row, column in enumerate(columns):
         panel, lane = divmod(column, PANEL_COLUMNS)

@@ -7,6 +7,7 @@ from numba.core.registry import cpu_target
 
 _FEATURES = set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
 
+X86 = "+sse2" in _FEATURES
 AVX512 = "+avx512f" in _FEATURES
 INT8_DOT = {"+avx512f", "+avx512vnni"} <= _FEATURES
 # Intel's processors are reported to run the bf16 dot product more slowly than fp32 multiply-adds.

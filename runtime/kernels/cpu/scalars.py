@@ -3,11 +3,10 @@
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, overload
 
-from runtime.kernels.cpu.instructions import call, fetch_ahead
+from runtime.kernels.cpu.instructions import call
 from runtime.kernels.cpu.jit import kernel
 
 _F32 = np.float32
@@ -37,35 +36,11 @@ def _narrow(value: Any, like: Any) -> Any:
 
 
 @intrinsic
-def holds(_: Any, array: Any, kind: Any) -> Any:
-    """Return whether `array` has elements of a numpy type. LLVM drops the branch not taken."""
-    answer = ir.IntType(1)(array.dtype == kind.instance_type)
-    return types.boolean(array, kind), lambda *_: answer
-
-
-@intrinsic
 def _fma(_: Any, first: Any, second: Any, third: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return call(builder, "llvm.fma.f32", values[0].type, *values)
 
     return types.float32(*[types.float32] * 3), generate
-
-
-@intrinsic
-def prefetch(_: Any, array: Any, index: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        data = context.make_array(array)(context, builder, values[0]).data
-        fetch_ahead(builder, builder.gep(data, [values[1]]))
-
-    return types.void(array, types.int64), generate
-
-
-@kernel()
-def aligned(count: int, dtype: Any) -> np.ndarray:
-    """Return an uninitialized array that starts on a cache line."""
-    memory = np.empty(count + 64, dtype)
-    first = -np.int64(memory.ctypes.data) % 64 // memory.itemsize
-    return memory[first : first + count]
 
 
 @kernel(inline="always")

@@ -37,9 +37,12 @@ class _Operands(NamedTuple):
     left_row_stride: Any
     right: Any
     right_stride: Any
+    panel_stride: Any
     depth: Any
     ahead: Any
     ahead_bytes: Any
+    pages: Any = None
+    page_lines: Any = None
 
 
 def _forbid_unrolling(branch: Any) -> None:
@@ -58,12 +61,8 @@ class _Tile:
         self, builder: Any, rows: int, lanes: int, panels: int, dtype: Any, operands: _Operands
     ) -> None:
         self._builder, self._rows, self._lanes, self._on = builder, rows, lanes, operands
-        self._panel_stride = builder.mul(operands.depth, operands.right_stride)
-        starts = [self._at(operands.right, I64(n), self._panel_stride) for n in range(panels)]
-        self._panels: list[Widened] = [
-            instructions_for(dtype)(builder, dtype, lanes, start, operands.right_stride)
-            for start in starts
-        ]
+        self._dtype, self._count = dtype, panels
+        self._start_at(I64(0))
         self._floats = ir.VectorType(F32, lanes)
         self._outputs = {
             (panel, row): builder.gep(
@@ -84,12 +83,26 @@ class _Tile:
                 builder.store(shuffle(builder, start, start, order), sums[place])
         if self._panels[0].grouped:
             self._add_groups(sums)
+        elif on.pages is not None:
+            self._add_pages(sums)
         else:
             self._add_lines(sums, on.left, I64(0), on.depth)
         for place, output in self._outputs.items():
             value = builder.load(sums[place])
             value = shuffle(builder, value, value, [order.index(n) for n in range(self._lanes)])
             builder.store(value, builder.bitcast(output, self._floats.as_pointer()), align=4)
+
+    def _start_at(self, offset: Any) -> None:
+        """Read and prefetch from this far past the operands' starts."""
+        builder, on, kind = self._builder, self._on, instructions_for(self._dtype)
+        offsets = [
+            builder.add(offset, builder.mul(I64(n), on.panel_stride)) for n in range(self._count)
+        ]
+        self._panels: list[Widened] = [
+            kind(builder, self._dtype, self._lanes, builder.gep(on.right, [at]), on.right_stride)
+            for at in offsets
+        ]
+        self._ahead = [builder.gep(on.ahead, [at]) for at in offsets]
 
     def _at(self, pointer: Any, index: Any, stride: Any) -> Any:
         return self._builder.gep(pointer, [self._builder.mul(index, stride)])
@@ -102,14 +115,24 @@ class _Tile:
         builder = self._builder
         with cgutils.for_range(builder, count) as loop:
             line = builder.add(first, loop.index)
+            lines = []
             for number, panel in enumerate(self._panels):
                 self._prefetch(number, line)
-                weights = panel.read(line)
-                for row in range(self._rows):
-                    total, word = sums[number, row], self._word(left, loop.index, row)
+                lines.append(panel.read(line))
+            for row in range(self._rows):
+                word = self._word(left, loop.index, row)
+                for number, (panel, weights) in enumerate(zip(self._panels, lines, strict=True)):
+                    total = sums[number, row]
                     builder.store(panel.multiply_add(builder.load(total), weights, word), total)
             last_block = builder.block
         _forbid_unrolling(last_block.terminator)
+
+    def _add_pages(self, sums: dict) -> None:
+        builder, on = self._builder, self._on
+        with cgutils.for_range_slice(builder, I64(0), on.depth, on.page_lines) as (first, page):
+            self._start_at(builder.load(builder.gep(on.pages, [page])))
+            count = call(builder, "llvm.smin.i64", I64, builder.sub(on.depth, first), on.page_lines)
+            self._add_lines(sums, self._word(on.left, first, 0), I64(0), count)
 
     def _add_groups(self, sums: dict) -> None:
         """Add each group of int8 activations up in integers, and then scale it."""
@@ -132,39 +155,47 @@ class _Tile:
 
     def _prefetch(self, panel: int, line: Any) -> None:
         builder, on, kind = self._builder, self._on, self._panels[panel]
-        start = builder.bitcast(self._at(on.ahead, I64(panel), self._panel_stride), I8.as_pointer())
+        start = builder.bitcast(self._ahead[panel], I8.as_pointer())
         start = self._at(start, line, on.ahead_bytes)
         for part in range(kind.prefetches):
-            fetch_ahead(builder, builder.gep(start, [I64(64 * part)]), kind.keeps)
+            fetch_ahead(builder, builder.gep(start, [I64(64 * part)]), kind.locality)
 
 
 def tile_product(max_rows: int, lanes: int, panels: int = 1) -> Callable[..., None]:
-    """Make `tile(rows, out, left, right, depth, ahead)` for use inside numba functions.
+    """Make `tile(rows, out, left, right, depth, ahead, paging)` for use inside numba functions.
 
     It sums `left[d, r] * right[d, c]` over `d < depth` into `out[r, c]`, for `r < rows` and
-    `c < lanes`. The type of `right`'s array chooses the instructions.
+    `c < lanes`. The type of `right`'s array chooses the instructions. Nothing is bounds-checked.
 
     Each operand is `(array, offset, stride)`: where its first line starts and how far apart its
-    lines are, in elements. `out` has a fourth item, which says whether to add to what it holds.
-    `left` has one too, the distance from one `r` to the next. `ahead` is `(offset, stride)` into
-    `right`'s array, with the stride in bytes: the memory to prefetch meanwhile. With several
-    `panels`, the next ones follow `depth` lines apart in `right` and `lanes` apart in `out`.
-    Nothing is bounds-checked.
+    lines are, in elements. Each has a fourth item. For `out` it says whether to add to what `out`
+    holds. For `left` it is the distance from one `r` to the next. For `right` it is the distance
+    from one of the `panels` to the next, whose results lie side by side in `out`.
+
+    `ahead` is `(offset, stride)` into `right`'s array, with the stride in bytes: the memory to
+    prefetch meanwhile. `paging` is empty or `(pages, lines)`. Then `right` has that many lines in a
+    page, and each page's place in `pages` is added to the offsets of `right` and `ahead`.
     """
 
-    def tile(_: Any, rows: Any, out: Any, left: Any, right: Any, depth: Any, ahead: Any) -> Any:
+    def tile(
+        _: Any, rows: Any, out: Any, left: Any, right: Any, depth: Any, ahead: Any, paging: Any
+    ) -> Any:
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+            def unpack(index: int) -> list[Any]:
+                array, *rest = cgutils.unpack_tuple(builder, values[index])
+                kind = signature.args[index][0]
+                return [context.make_array(kind)(context, builder, array).data, *rest]
+
             operands = []
-            for kind, operand in zip(signature.args[1:4], values[1:4], strict=True):
-                array, offset, *rest = cgutils.unpack_tuple(builder, operand)
-                data = context.make_array(kind[0])(context, builder, array).data
+            for data, offset, *rest in map(unpack, (1, 2, 3)):
                 operands += [builder.gep(data, [offset]), *rest]
             offset, stride = cgutils.unpack_tuple(builder, values[5])
-            on = _Operands._make([*operands, values[4], builder.gep(data, [offset]), stride])
+            operands += [values[4], builder.gep(data, [offset]), stride]
+            on = _Operands(*operands, *(unpack(6) if len(paging) else ()))
             for count in range(1, max_rows + 1):
                 with builder.if_then(builder.icmp_signed("==", values[0], I64(count))):
                     _Tile(builder, count, lanes, panels, right[0].dtype, on).emit()
 
-        return types.void(types.int64, out, left, right, types.int64, ahead), generate
+        return types.void(types.int64, out, left, right, types.int64, ahead, paging), generate
 
     return intrinsic(tile)
