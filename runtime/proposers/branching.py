@@ -14,8 +14,8 @@ CONFIDENCE_TEMPERATURE = 0.6
 NO_CONFIDENCE = -100.0  # the lowest log confidence in a token
 UNDRAFTED = -1e9  # the log chance of a node that does not exist
 # After its sure passes, the draft goes on only while some beam has this chance of being accepted.
-WORTH_A_PASS = 0.5
-_SURE_PASSES = 4
+WORTH_A_PASS = 0.6
+_SURE_PASSES = 2
 _WIDE_FROM = 6
 
 

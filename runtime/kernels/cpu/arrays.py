@@ -31,6 +31,12 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
     return types.void(array, types.int64), generate
 
 
+@kernel(inline="always")
+def prefetch_all(values: np.ndarray) -> None:
+    for index in range(0, len(values), CACHE_LINE // values.itemsize):
+        prefetch(values, index)
+
+
 @kernel()
 def aligned(count: int, dtype: Any) -> np.ndarray:
     """Return an uninitialized array that starts on a cache line."""

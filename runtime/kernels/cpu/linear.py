@@ -2,14 +2,15 @@
 
 import numpy as np
 
-from runtime.kernels.cpu.arrays import CACHE_LINE, holds, prefetch, row_of
+from runtime.kernels.cpu.arrays import holds, prefetch_all, row_of
 from runtime.kernels.cpu.instructions import INT8_GROUP, INT8_GROUP_WORDS
 from runtime.kernels.cpu.jit import kernel
 from runtime.kernels.cpu.panels import SECTION_DEPTH, Panels
-from runtime.kernels.cpu.processor import PANEL_COLUMNS, PANEL_ROWS
+from runtime.kernels.cpu.processor import AVX512, PANEL_COLUMNS, PANEL_ROWS
 from runtime.kernels.cpu.scalars import ROUND, to_bf16
 from runtime.kernels.cpu.team import (
     ROW_PADDING,
+    WORTH_THREADS,
     Team,
     begin,
     even_share,
@@ -22,7 +23,7 @@ from runtime.kernels.cpu.team import (
 from runtime.kernels.cpu.tile import tile_product
 
 # Activations are walked in slabs that stay in the L2 cache while the weights stream past.
-_SLAB_TILES = 8
+_SLAB_TILES = 11 if AVX512 else 8
 _PREFETCH_BYTES = 4096
 _FAR_PREFETCH_BYTES = 9216  # for the dot products, which use their weights sooner
 _IDLE_PREFETCH_BYTES = 2**15 * PANEL_COLUMNS // 2  # half of the L2 cache
@@ -101,9 +102,8 @@ def multiply_panels(
     near = _FAR_PREFETCH_BYTES if dots else _PREFETCH_BYTES
     own = slice(first * PANEL_COLUMNS, min(last * PANEL_COLUMNS, outputs))
     scale, bias = row_of(affine, 0)[own], row_of(affine, 1)[own]
-    for column in range(0, len(scale), CACHE_LINE // scale.itemsize):
-        prefetch(scale, column)
-        prefetch(bias, column)
+    prefetch_all(scale)
+    prefetch_all(bias)
     tiles = -(-rows // PANEL_ROWS)
     slab_tiles = -(-tiles // -(-tiles // _SLAB_TILES))
     tile_rows, taller = divmod(rows, tiles)
@@ -147,6 +147,12 @@ def multiply_panels(
             line[column] = line[column] * scale[column] + bias[column]
 
 
+@kernel()
+def _own_panels(team: Team, start: int, end: int) -> tuple[int, int]:
+    first, last = even_share(team, end - start)
+    return start + first, start + last
+
+
 def room(matrix: Panels) -> int:
     """Return the values of a team's buffer that each row needs in a product with `matrix`."""
     widest = max(matrix.outputs + PANEL_COLUMNS, len(matrix.starts) * SECTION_DEPTH)
@@ -161,7 +167,10 @@ def linear(team: Team, x: np.ndarray, matrix: Panels) -> np.ndarray:
     together. To fetch them from another core can take as long as to fetch them from memory.
     """
     data, starts, _, parts, inputs, outputs = matrix
-    rows, words = len(x), next_buffer(team)
+    rows, words, few = len(x), next_buffer(team), x.size < WORTH_THREADS
+    step = len(parts) - 1 if few else 1  # The first thread alone will use what comes of few values.
+    first, last = _own_panels(team, 0, parts[step])
+    prefetch_all(data[starts[0, first] :][: _FAR_PREFETCH_BYTES // data.itemsize])
     first, last = begin(team, -(-inputs // INT8_GROUP), x.size)
     first, last = first * INT8_GROUP, last * INT8_GROUP
     for section in range(first // SECTION_DEPTH, -(-last // SECTION_DEPTH) if first < last else 0):
@@ -172,12 +181,13 @@ def linear(team: Team, x: np.ndarray, matrix: Panels) -> np.ndarray:
     finish(team)
 
     out = output(team, rows, outputs)
-    for part in range(len(parts) - 1):
-        first, last = even_share(team, parts[part + 1] - parts[part])
-        first, last = parts[part] + first, parts[part] + last
+    for part in range(0, len(parts) - 1, step):
+        first, last = _own_panels(team, parts[part], parts[part + step])
         wait(
             team, data[starts[0, first] : starts[0, last]][: _IDLE_PREFETCH_BYTES // data.itemsize]
         )
+        for row in range(rows if few and team.thread else 0):
+            prefetch_all(words[row * _row_words(data) :][: _measure(data, inputs)[1]])
         multiply_panels(out, words, matrix, first, last)
     finish(team)
     return out

@@ -21,7 +21,7 @@ from runtime.kernels.cpu.instructions import I32, I64, call
 from runtime.kernels.cpu.jit import kernel
 from runtime.kernels.cpu.processor import PANEL_COLUMNS, X86
 
-_WORTH_THREADS = 32768  # values; the first thread does a smaller stage alone
+WORTH_THREADS = 32768  # values; the first thread does a smaller stage alone
 _APART = 16  # counters are this far apart, so that they share no pair of cache lines
 # These are the places of the team's counters. Each thread's count of finished stages follows.
 _ARRIVED, _SIZE, _FAILED, _RESULT, _FINISHED = 0, 1, 2, 4, _APART
@@ -114,7 +114,7 @@ def even_share(team: Team, count: int) -> tuple[int, int]:
 def begin(team: Team, count: int, values: int) -> tuple[int, int]:
     """Begin a stage of `count` items with `values` in all, and return this thread's share."""
     first, last = even_share(team, count)
-    if values < _WORTH_THREADS:
+    if values < WORTH_THREADS:
         first, last = 0, 0 if team.thread else count
     if first < last:
         wait(team, team.outputs[:0])
