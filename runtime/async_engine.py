@@ -159,6 +159,8 @@ class AsyncEngine:
         scheduler, closing = self.engine.scheduler, False
         while scheduler.busy or not closing:
             while not self._commands.empty() or not (scheduler.busy or closing):
+                if self._commands.empty() and self.engine.use_idle_time():
+                    continue
                 command = self._commands.get()
                 if command is None:
                     closing = True

@@ -36,6 +36,11 @@ class BlockPool:
     def used(self) -> int:
         return len(self._users)
 
+    @property
+    def ever_used(self) -> int:
+        """The blocks from this id up have never been handed out."""
+        return self._untouched
+
     def open(self, block_table: BlockTable, block_hashes: list[bytes], tokens: int) -> bool:
         """Give an empty block table room for `tokens`, or return False if the pool cannot.
 

@@ -138,6 +138,11 @@ class Engine:
             self.scheduler.draft_pool.reset()
             raise
 
+    def use_idle_time(self) -> bool:
+        """Do a few milliseconds of work for later requests. Return False if there is none left."""
+        pools = self.scheduler.target_pool, self.scheduler.draft_pool
+        return cast(Runner, self.scheduler.executor).map_block([pool.ever_used for pool in pools])
+
     def abort_all(self) -> None:
         for request in (*self.scheduler.waiting, *self.scheduler.running):
             self.scheduler.abort(request)

@@ -11,6 +11,7 @@ Only one server runs at a time; the others are suspended. The same command resum
 import argparse
 import json
 import os
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
@@ -97,6 +98,11 @@ def awake(server: Server) -> Iterator[None]:
     for process in processes:
         process.resume()
     try:
+        for _ in range(25):  # Let it finish what it does while idle, unless it never rests.
+            before = sum(sum(process.cpu_times()[:2]) for process in processes)
+            time.sleep(0.2)
+            if sum(sum(process.cpu_times()[:2]) for process in processes) - before < 0.05:
+                break
         yield
     finally:
         for process in processes:
@@ -127,8 +133,8 @@ class Arena:
             stack.callback(self.servers.pop, name)
             for process in (server.process, *server.process.children(recursive=True)):
                 stack.callback(process.resume)
+            first = stream_chats(server.url, ["Say hello."], 1, BUILT_IN_TARGET, max_tokens=6)
             with awake(server):
-                first = stream_chats(server.url, ["Say hello."], 1, BUILT_IN_TARGET, max_tokens=6)
                 # This leaves out of the timings whatever an engine prepares at its first batch.
                 stream_chats(server.url, self.texts[:3], 3, BUILT_IN_TARGET, max_tokens=6)
             self.folder.write(f"start/{name}.json", float, server.start_seconds + first["ttft"])

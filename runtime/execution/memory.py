@@ -1,5 +1,8 @@
 """This module picks the default memory budget, and allocates the arena for both KV pools."""
 
+from mmap import PAGESIZE
+
+import numpy as np
 import psutil
 import torch
 from torch import Tensor
@@ -40,8 +43,10 @@ def largest_step_bytes(config: EngineConfig, target: Transformer) -> int:
 
 def allocate(size: int, device: torch.device) -> Tensor:
     """Return uninitialized memory, so that the CPU maps its pages only as blocks are used."""
-    if device.type == "cpu" and size > (whole := psutil.virtual_memory().total):
-        raise BudgetError(f"`memory` exceeds this machine's {round_size(whole)}; lower it.")
     if device.type == "cuda":
         torch.cuda.empty_cache()
-    return torch.empty(size, dtype=torch.uint8, device=device)
+        return torch.empty(size, dtype=torch.uint8, device=device)
+    if size > (whole := psutil.virtual_memory().total):
+        raise BudgetError(f"`memory` exceeds this machine's {round_size(whole)}; lower it.")
+    memory = np.empty(size + PAGESIZE, np.uint8)  # numpy asks for huge pages, and torch does not.
+    return torch.from_numpy(memory[-memory.ctypes.data % PAGESIZE :][:size])

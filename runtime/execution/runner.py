@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from mmap import PAGESIZE
 
 import torch
 from torch import Tensor
@@ -20,6 +21,8 @@ from runtime.request import Request
 from runtime.sampling.report import read_reports
 from runtime.sampling.verifier import Verifier
 from runtime.step import ScheduledRequest, StepOutput, bucket
+
+_MAPPED_AHEAD = 4096 // BLOCK_TOKENS
 
 
 class Runner:
@@ -44,10 +47,13 @@ class Runner:
         self._tables: dict[int, Tensor] = {}  # by bucket of entries
         split = capacity.target_blocks * target.footprint.block_bytes
         self._cache = target.view_cache(arena[:split])
+        # These are the pools' blocks as bytes, and how many of each `map_block` has gone through.
+        self._blocks, self._mapped = [arena[:split].view(-1, target.footprint.block_bytes)], [0, 0]
         self._answers = SharedAnswers() if config.lookup_across_requests else None
         self._draft = self._trees = None
         if draft:
             pool = arena[split:][: capacity.draft_blocks * draft.footprint.block_bytes]
+            self._blocks.append(pool.view(-1, draft.footprint.block_bytes))
             vocabulary = target.shape.vocabulary
             self._draft = ModelDrafter(config, draft, pool, vocabulary, self._sequences)
             if config.tree_depth:
@@ -109,6 +115,20 @@ class Runner:
         """Let later requests copy from a finished one, unless it has a cache salt."""
         if self._answers is not None and not request.salt:
             self._answers.add(request.output)
+
+    def map_block(self, ever_used: Sequence[int]) -> bool:
+        """Have the system map a block that will be used soon. Return False if none is due.
+
+        `ever_used` counts each pool's blocks that may hold KV. A page's first use is slow: in a
+        virtual machine it can add a sixth to the time of a prefill.
+        """
+        for index, (blocks, used) in enumerate(zip(self._blocks, ever_used, strict=False)):
+            block = max(self._mapped[index], used)
+            if blocks.is_cpu and block < min(used + _MAPPED_AHEAD, len(blocks)):
+                blocks[block, ::PAGESIZE] = 0
+                self._mapped[index] = block + 1
+                return True
+        return False
 
     def _upload(self, step: list[ScheduledRequest], entries: int) -> Plan:
         table = write_table(step, entries, self._sequences.padding_slot)

@@ -17,7 +17,7 @@ from runtime.kernels.cpu import attention, kv, linear, panels, rows, sampling
 from runtime.kernels.cpu.arrays import borrow
 from runtime.kernels.cpu.jit import kernel
 from runtime.kernels.cpu.processor import PANEL_COLUMNS
-from runtime.kernels.cpu.team import ROW_PADDING, together
+from runtime.kernels.cpu.team import ROW_PADDING, buffers_for, together
 from runtime.kernels.interface import Array, Batch, Distribution, Matrix
 from runtime.kernels.reference import ReferenceKernels
 
@@ -28,6 +28,7 @@ class CpuKernels(ReferenceKernels):
         if dtype == torch.bfloat16:
             self.dtype = dtype
         self._memory = panels.Allocator()
+        self._buffers = buffers_for(0)  # Passes share these, as fresh memory is slow to map.
         wanted = torch.get_num_threads()
         self.threads = min(wanted, numba.get_num_threads())
         torch.set_num_threads(wanted)  # numba's first call resets their shared OpenMP setting
@@ -40,7 +41,9 @@ class CpuKernels(ReferenceKernels):
         room, compiled = max(map(linear.room, matrices)), together(function)
 
         def run(x: Array, *arguments: Any) -> Array:
-            return compiled(self.threads, len(x) * room, ROW_PADDING, (listed,), (x, *arguments))
+            if len(self._buffers) < 2 * len(x) * room:
+                self._buffers = buffers_for(len(x) * room)
+            return compiled(self.threads, self._buffers, ROW_PADDING, (listed,), (x, *arguments))
 
         run.__dict__["layers"] = layers  # `listed` only borrows their memory.
         return run
@@ -63,9 +66,8 @@ class CpuKernels(ReferenceKernels):
         return panels.gather_columns(table, tokens)
 
     def linear(self, x: Array, matrix: Matrix) -> Array:
-        return together(linear.linear)(
-            self.threads, len(x) * linear.room(matrix), 0, (), (x, matrix)
-        )
+        memory = buffers_for(len(x) * linear.room(matrix))
+        return together(linear.linear)(self.threads, memory, 0, (), (x, matrix))
 
     def add_rms_norm(
         self, residual: Array, update: Array | None, weight: Array, eps: float
@@ -98,8 +100,8 @@ class CpuKernels(ReferenceKernels):
 
     def _run(self, function: Callable[..., Array], x: Array, *arguments: Any) -> Array:
         """Run one kernel, whose output is no larger than `x`."""
-        values = x.size + len(x) * PANEL_COLUMNS
-        return together(function)(self.threads, values, 0, (), (x, *arguments))
+        memory = buffers_for(x.size + len(x) * PANEL_COLUMNS)
+        return together(function)(self.threads, memory, 0, (), (x, *arguments))
 
     def cutoff(self, logits: Tensor, settings: Tensor) -> Tensor:
         pairs = zip(self.adopt(logits), settings.tolist(), strict=True)

@@ -183,20 +183,27 @@ def _take_part(function: Callable[..., np.ndarray], team: Team, arguments: Any) 
         _write(team.counters, _FINISHED + team.thread * _APART, 2**62)  # so that none waits for it
 
 
+def buffers_for(values: int) -> np.ndarray:
+    """Return a team's memory, for stages with no more than `values` of output."""
+    return aligned(2 * -(-values // CACHE_LINE) * CACHE_LINE, np.float32)
+
+
 @cache
 def together(function: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
     """Compile `function(team, *arguments)`, which returns a matrix from `output`.
 
-    The result is called as `(threads, values, padding, bound, arguments)`. `values` is the size of
-    the largest stage's output, and `padding` is what `output` adds to each row. A typed list goes
-    in `bound`, which precedes `arguments`, since numba is slow to type any tuple that holds one.
+    The result is called as `(threads, memory, padding, bound, arguments)`. `memory` comes from
+    `buffers_for`. `padding` is what `output` adds to each row; without any, the matrix may be a view
+    of `memory`. A typed list goes in `bound`, which precedes `arguments`, since numba is slow to
+    type any tuple that holds one.
     """
     team_kernel(function)
 
-    def run(threads: int, values: int, padding: int, bound: tuple, arguments: tuple) -> np.ndarray:
+    def run(
+        threads: int, memory: np.ndarray, padding: int, bound: tuple, arguments: tuple
+    ) -> np.ndarray:
         counters = aligned(_FINISHED + 2 * threads * _APART, np.int64)
         counters[:] = 0
-        memory = aligned(2 * -(-values // CACHE_LINE) * CACHE_LINE, np.float32)
         boxed = List([borrow(bound + arguments)])  # numba cannot hand a nested tuple to its threads
         for _ in prange(threads):
             thread, size = _join(counters, threads)

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from tuner.backends.builtin.worker import BuiltinWorker
 
 # This rises when the engine's speed changes, so that stored timings and rounds are not reused.
-_ENGINE_REVISION = 2
+_ENGINE_REVISION = 3
 _USUAL_TAIL = 16  # An answer that stops early is recorded for this many tokens more.
 
 
