@@ -11,7 +11,7 @@ import numpy as np
 from numba import prange, types
 from numba.extending import overload
 
-from runtime.kernels.cpu.arrays import CACHE_LINE, holds, prefetch, row_of
+from runtime.kernels.cpu.arrays import CACHE_LINE, holds, prefetch, prefetch_all, row_of
 from runtime.kernels.cpu.jit import kernel
 from runtime.kernels.cpu.processor import BF16_DOT
 from runtime.kernels.cpu.rows import normalise
@@ -135,25 +135,19 @@ def rope_store(
                 for member in range(group + 1):
                     head = kv_head * group + member if member < group else heads + kv_head
                     own = slice(head * size, (head + 1) * size)
-                    prefetch_head(line, own.stop, size)
+                    prefetch_all(line[own.stop :][:size])
                     if norms is not None:
                         normalise(line[own], row_of(norms, member // group), eps, line[own])
                     if member < group:
                         _rotate(line[own], rotation[row], row_of(queries, row)[own])
                     else:
                         _rotate(line[own], rotation[row], key)
-                value = line[(heads + kv_heads + kv_head) * size :][:size]
-                prefetch_head(value, size, size)
+                value = line[(heads + kv_heads + kv_head) * size :]
+                prefetch_all(value[size : 2 * size])
                 if slots[row] >= 0:
-                    _store(cache, slots[row], layer, kv_head, key, value)
+                    _store(cache, slots[row], layer, kv_head, key, value[:size])
     finish(team)
     return queries
-
-
-@kernel()
-def prefetch_head(line: np.ndarray, first: int, size: int) -> None:
-    for index in range(first, first + size, CACHE_LINE // line.itemsize):
-        prefetch(line, index)
 
 
 @kernel(threads=True)

@@ -185,7 +185,8 @@ def _take_part(function: Callable[..., np.ndarray], team: Team, arguments: Any) 
 
 def buffers_for(values: int) -> np.ndarray:
     """Return a team's memory, for stages with no more than `values` of output."""
-    return aligned(2 * -(-values // CACHE_LINE) * CACHE_LINE, np.float32)
+    size = 2 * -(-values // CACHE_LINE) * CACHE_LINE
+    return aligned.py_func(size, np.float32)  # numpy asks for huge pages, and numba does not.
 
 
 @cache
