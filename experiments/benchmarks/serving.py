@@ -36,6 +36,8 @@ def overhead(config: EngineConfig, folder: Path) -> dict[str, Any]:
     (folder / "config.yaml").write_text(yaml_text(config.as_dict()))
 
     def in_process(batch: list[str], concurrency: int) -> float:
+        while engine.use_idle_time():  # The server does the same meanwhile.
+            pass
         chats, start = [[{"role": "user", "content": text}] for text in batch], time.perf_counter()
         groups = (chats[first : first + concurrency] for first in range(0, len(chats), concurrency))
         tokens = sum(

@@ -185,6 +185,22 @@ def test_knobs_change_under_running_requests_without_reloading(toys, base, engin
     assert models == (engine.library.target, engine.library.load(toys.draft))
 
 
+def test_idle_time_maps_unused_blocks_and_leaves_cached_ones_alone(toys, base):
+    engine = Engine(base.replace(draft=toys.draft, memory="64MiB"))
+    engine.arena.fill_(255)
+    inputs = prompts(4)
+    wanted = outputs(engine, inputs, GREEDY)
+    before, used = engine.arena.clone(), engine.scheduler.target_pool.ever_used
+    while engine.use_idle_time():
+        pass
+    size, blocks = engine.library.target.footprint.block_bytes, engine.scheduler.target_pool.size
+    touched = (engine.arena != before)[: blocks * size].view(blocks, size).any(1)
+    assert used + 256 < blocks
+    assert touched.nonzero().flatten().tolist() == list(range(used, used + 256))
+    answers, counters = counted(engine, inputs, GREEDY)
+    assert (answers, counters.cached_tokens > 0) == (wanted, True)
+
+
 def test_a_config_that_cannot_apply_leaves_the_old_one(toys, engine_with):
     engine = engine_with(draft=toys.draft)
     before, reader = engine.config, engine.prepare([1] * 500, GREEDY)

@@ -238,7 +238,8 @@ def attention(
     width = (
         -(-batch.context.max() // PANEL_COLUMNS) | 1
     ) * PANEL_COLUMNS  # odd, for the cache's sets
-    copied = batch.longest * queries.shape[1] > PANEL_ROWS * kv_heads * size
+    longest = (batch.starts[1:] - batch.starts[:-1]).max()
+    copied = longest * queries.shape[1] > PANEL_ROWS * kv_heads * size
     scores = aligned(PANEL_ROWS * width, np.float32).reshape(PANEL_ROWS, width)
     scratch = _Scratch(
         np.empty(width // BLOCK_TOKENS, np.int64),

@@ -87,12 +87,8 @@ def _store(
 def _rotate(head: np.ndarray, rotation: np.ndarray, out: np.ndarray) -> None:
     half = _U64(len(head) // 2)
     for index in range(half):
-        low, high, cos, sin = (
-            head[index],
-            head[half + index],
-            rotation[0, index],
-            rotation[1, index],
-        )
+        low, high = head[index], head[half + index]
+        cos, sin = rotation[0, index], rotation[1, index]
         out[index] = narrow(low * cos - high * sin, out)
         out[half + index] = narrow(high * cos + low * sin, out)
 

@@ -1,9 +1,9 @@
 """A team of threads runs one function together, and each does its share of every kernel in it.
 
-Starting threads for each kernel would cost a small draft a sixth of its time. Instead, the work
-is a sequence of stages, which every thread goes through in order. A thread waits until all have
-finished the earlier stages, does its share, and calls `finish`. One with no share does not wait,
-and so it runs ahead to the next matrix and prefetches that.
+The work is a sequence of stages, which every thread goes through in order. A thread waits until all
+have finished the earlier stages, does its share, and calls `finish`. One with no share does not
+wait, and so it runs ahead to the next matrix and prefetches that. This keeps memory busy, as
+starting threads afresh for each kernel would not.
 """
 
 from collections.abc import Callable
@@ -11,21 +11,19 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from llvmlite import ir
 from numba import prange, types
-from numba.extending import intrinsic, overload_method, register_jitable
+from numba.extending import overload_method, register_jitable
 from numba.typed import List
 
 from runtime.kernels.cpu.arrays import CACHE_LINE, aligned, borrow, prefetch
-from runtime.kernels.cpu.instructions import I32, I64, call
+from runtime.kernels.cpu.atomics import idle, read, take_number, write
 from runtime.kernels.cpu.jit import kernel
-from runtime.kernels.cpu.processor import PANEL_COLUMNS, X86
+from runtime.kernels.cpu.processor import PANEL_COLUMNS
 
 WORTH_THREADS = 32768  # values; the first thread does a smaller stage alone
 _APART = 16  # counters are this far apart, so that they share no pair of cache lines
 # These are the places of the team's counters. Each thread's count of finished stages follows.
 _ARRIVED, _SIZE, _FAILED, _RESULT, _FINISHED = 0, 1, 2, 4, _APART
-_SPINS = 200  # after which a waiting thread lets others have its core
 _PATIENCE = 30_000  # some milliseconds of waiting for threads to start
 # In rows whose length is a power of two, a tile's outputs would all fall in one set of the cache.
 ROW_PADDING = 16
@@ -42,66 +40,26 @@ class Team(NamedTuple):
     outputs: np.ndarray  # [1]: how many outputs this thread has asked for
 
 
-def _counter(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    data = context.make_array(signature.args[0])(context, builder, values[0]).data
-    return builder.gep(data, [values[1]])
-
-
-@intrinsic
-def _read(_: Any, counters: Any, index: Any) -> Any:
-    def generate(context: Any, builder: Any, *given: Any) -> Any:
-        return builder.load_atomic(_counter(context, builder, *given), "acquire", 8, typ=I64)
-
-    return types.int64(counters, types.int64), generate
-
-
-@intrinsic
-def _write(_: Any, counters: Any, index: Any, value: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.store_atomic(values[2], _counter(context, builder, signature, values), "release", 8)
-
-    return types.void(counters, types.int64, types.int64), generate
-
-
-@intrinsic
-def _take_number(_: Any, counters: Any, index: Any) -> Any:
-    def generate(context: Any, builder: Any, *given: Any) -> Any:
-        return builder.atomic_rmw("add", _counter(context, builder, *given), I64(1), "acq_rel")
-
-    return types.int64(counters, types.int64), generate
-
-
-@intrinsic
-def _idle(_: Any, spins: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        if X86:
-            call(builder, "llvm.x86.sse2.pause", ir.VoidType())
-        with builder.if_then(builder.icmp_signed(">", values[0], I64(_SPINS))):
-            call(builder, "sched_yield", I32)
-
-    return types.void(types.int64), generate
-
-
 @kernel()
 def wait(team: Team, soon: np.ndarray) -> None:
     """Wait until the earlier stages are finished, and prefetch `soon` meanwhile."""
     stages, line = team.counters[_FINISHED + team.thread * _APART], CACHE_LINE // soon.itemsize
     fetched = spins = 0
     for other in range(team.threads):
-        while _read(team.counters, _FINISHED + other * _APART) < stages:
+        while read(team.counters, _FINISHED + other * _APART) < stages:
             if fetched < len(soon):
                 for _ in range(16):
                     prefetch(soon, fetched)
                     fetched += line
             else:
                 spins += 1
-                _idle(spins)
+                idle(spins)
 
 
 @kernel()
 def finish(team: Team) -> None:
     own = _FINISHED + team.thread * _APART
-    _write(team.counters, own, team.counters[own] + 1)
+    write(team.counters, own, team.counters[own] + 1)
 
 
 @kernel()
@@ -141,13 +99,13 @@ def _join(counters: np.ndarray, wanted: int) -> tuple[int, int]:
 
     OpenMP and TBB may run a loop's iterations one after another, so none can be counted on.
     """
-    thread, spins = _take_number(counters, _ARRIVED), 0
-    while not _read(counters, _SIZE):
-        arrived = 0 if thread else _read(counters, _ARRIVED)
+    thread, spins = take_number(counters, _ARRIVED), 0
+    while not read(counters, _SIZE):
+        arrived = 0 if thread else read(counters, _ARRIVED)
         if not thread and (arrived == wanted or spins > _PATIENCE):
-            _write(counters, _SIZE, arrived)
+            write(counters, _SIZE, arrived)
         spins += 1
-        _idle(spins)
+        idle(spins)
     return thread, counters[_SIZE]
 
 
@@ -180,7 +138,7 @@ def _take_part(function: Callable[..., np.ndarray], team: Team, arguments: Any) 
         _call(function, team, arguments)
     except Exception:
         team.counters[_FAILED] = 1
-        _write(team.counters, _FINISHED + team.thread * _APART, 2**62)  # so that none waits for it
+        write(team.counters, _FINISHED + team.thread * _APART, 2**62)  # so that none waits for it
 
 
 def buffers_for(values: int) -> np.ndarray:
@@ -194,9 +152,9 @@ def together(function: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
     """Compile `function(team, *arguments)`, which returns a matrix from `output`.
 
     The result is called as `(threads, memory, padding, bound, arguments)`. `memory` comes from
-    `buffers_for`. `padding` is what `output` adds to each row; without any, the matrix may be a view
-    of `memory`. A typed list goes in `bound`, which precedes `arguments`, since numba is slow to
-    type any tuple that holds one.
+    `buffers_for`. `padding` is what `output` adds to each row; without any, the matrix may be a
+    view of `memory`. A typed list goes in `bound`, which precedes `arguments`, since numba is slow
+    to type any tuple that holds one.
     """
     team_kernel(function)
 
