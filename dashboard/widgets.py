@@ -2,15 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from html import escape
-from typing import Any, TypeVar
+from typing import Any
 
 import pandas as pd
 import plotly.graph_objects as go
 import streamlit as st
 
 from tuner.report.html import bullets
-
-T = TypeVar("T")
 
 
 def conclusion_html(sentence: str) -> str:
@@ -57,7 +55,7 @@ def grid(figures: dict[str, go.Figure]) -> None:
             chart(figure, key)
 
 
-def choice(
+def choice[T](
     label: str, key: str, options: Sequence[T], default: Any = None, show: Callable[[T], str] = str
 ) -> T:
     """Draw a selection that the page's address keeps, so that a link restores it."""

@@ -14,7 +14,7 @@ from runtime.params import SamplingParams
 from tuner.config.study import Study
 from tuner.measure.loop import ConfirmLoop
 from tuner.measure.rounds import Finalist, Measurements, Round
-from tuner.measure.schedules import Bracketed, Interleaved, Serve, T
+from tuner.measure.schedules import Bracketed, Interleaved, Serve
 from tuner.measure.scoring import cannot_run
 from tuner.measure.traffic import Traffic
 from tuner.measure.workers import WorkerPool
@@ -97,7 +97,7 @@ class SimulatedEngine:
         workers = WorkerPool(SimpleNamespace(name="simulated"))
         return ConfirmLoop(traffic, schedule, workers, lambda: self._end - self.now, lambda: None)
 
-    def run(self, worker: Any, index: int, work: Callable[[Serve], T]) -> T:
+    def run[T](self, worker: Any, index: int, work: Callable[[Serve], T]) -> T:
         factor = 1.0
         if self.scenario.launch_noise is not None:
             factor = self.rng.lognormal(0, self.scenario.launch_noise)

@@ -135,12 +135,11 @@ class AsyncEngine:
 
         def apply() -> None:
             try:
-                self.engine.reconfigure(config)
+                self.engine.reconfigure(config, keep_drafts=False)
             except Exception as error:
                 done.set_exception(error)
             else:
                 done.set_result(None)
-            self.engine.library.keep_only(self.engine.config.draft)
 
         self._commands.put(apply)
         await asyncio.wrap_future(done)

@@ -3,16 +3,17 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from typing import Any, cast
 
 import torch
 
-from runtime.budget import Capacity, divide_memory
+from runtime.budget import divide_memory
 from runtime.completion import Completion, OutputReader
 from runtime.config import Deployment, EngineConfig
 from runtime.errors import BudgetError, RequestError, UserError
 from runtime.execution.memory import allocate, default_memory
-from runtime.execution.profiling import time_passes
+from runtime.execution.profiling import time_passes, warm_up
 from runtime.execution.runner import Runner
 from runtime.execution.streams import CudaStream, Stream
 from runtime.metrics import Metrics
@@ -52,8 +53,8 @@ class Engine:
     ) -> None:
         self.library = library or ModelLibrary(config)
         self.tokenizer, device = self.library.tokenizer, self.library.device
-        # The other ranks are sent each step's values, so no graph can stand for a step.
-        graphs = device.type == "cuda" and config.tensor_parallel == 1
+        # The reference kernels read values on the host, and so does a target with other ranks.
+        graphs = device.type == "cuda" and config.kernels == "auto" and config.tensor_parallel == 1
         self.stream = stream or (CudaStream if graphs else Stream)(device)
         self._timed: dict[str, PassCosts] = {}
         draft, target = self._load_draft(config), self.library.target
@@ -65,6 +66,8 @@ class Engine:
             )
             self.arena = allocate(capacity.kv_bytes, device)
             runner = Runner(self.config, capacity, target, draft, self.arena, self.stream)
+            if self.stream.overlaps:
+                warm_up(runner, self.config, capacity)
         costs = self._pass_costs(self.config, draft)
         self.scheduler = Scheduler(self.config, capacity, time, runner, self.stream.overlaps, costs)
         self.scheduler.on_finish.append(self._learn)
@@ -148,34 +151,25 @@ class Engine:
             self.scheduler.abort(request)
         self.scheduler.drain()
 
-    def reconfigure(self, config: EngineConfig) -> None:
+    def reconfigure(self, config: EngineConfig, keep_drafts: bool = True) -> None:
         """Apply `config` between steps, reloading no weights. If it raises, the old one stands.
 
-        Running requests go on; if the pools change size, they are recomputed.
+        Running requests go on; if the pools change size, they are recomputed. Unless `keep_drafts`,
+        draft models that `config` does not use are unloaded.
         """
         for key in sorted(_NEEDS_RESTART):
             if getattr(config, key) != getattr(self.config, key):
                 raise UserError(f"`{key}` cannot change on a loaded engine; restart it.")
         config = config.replace(memory=config.memory or self._default_memory)
-        draft = self._load_draft(config)
-        capacity = divide_memory(
-            config, self.library.target.footprint, draft.footprint if draft else None
-        )
+        if config.proposer.needs_kv:
+            self.library.check_draft(config.draft)
         self.scheduler.drain()
-        requests = (*self.scheduler.running, *self.scheduler.waiting)
-        for request in requests:
-            params = request.params
-            promised = len(request.prompt) + (params.max_tokens or params.min_tokens)
-            if max(promised, len(request.tokens) + 1) > capacity.context:
-                raise BudgetError("A request in progress would no longer fit; try again later.")
-        before = self.config, self.scheduler.capacity, self._load_draft(self.config)
         try:
-            self._apply(config, capacity, draft)
-        except BudgetError:
-            self._apply(*before)
-            raise
-        for request in requests:
-            request.max_length = request.fit(capacity.context)
+            return self._apply(config, keep_drafts)
+        except UserError as error:
+            failure = copy(error)  # This leaves out the traceback, which holds the new weights.
+        self._apply(self.config, keep_drafts)
+        raise failure
 
     def _learn(self, request: Request) -> None:
         cast(Runner, self.scheduler.executor).learn(request)
@@ -185,21 +179,40 @@ class Engine:
 
     def _pass_costs(self, config: EngineConfig, draft: Transformer | None) -> PassCosts | None:
         if config.k == "auto" and config.draft not in self._timed:
-            stream = type(self.stream)(self.library.device)
-            self._timed[config.draft] = time_passes(config, self.library.target, draft, stream)
+            self._timed[config.draft] = time_passes(config, self.library.target, draft, self.stream)
         return self._timed.get(config.draft)
 
-    def _apply(self, config: EngineConfig, capacity: Capacity, draft: Transformer | None) -> None:
+    def _apply(self, config: EngineConfig, keep_drafts: bool) -> None:
+        library, scheduler = self.library, self.scheduler
+        if config.draft != self.config.draft and config.proposer.needs_kv:
+            self._release_arena()  # The pools may fill the card, and a new draft needs room.
+        if not keep_drafts:
+            library.keep_only(config.draft)
+        draft = self._load_draft(config)
+        capacity = divide_memory(
+            config, library.target.footprint, draft.footprint if draft else None
+        )
+        requests = (*scheduler.running, *scheduler.waiting)
+        for request in requests:
+            promised = len(request.prompt) + (
+                request.params.max_tokens or request.params.min_tokens
+            )
+            if max(promised, len(request.tokens) + 1) > capacity.context:
+                raise BudgetError("A request in progress would no longer fit; try again later.")
         same = all(getattr(config, key) == getattr(self.config, key) for key in _KEEPS_KV)
-        keep_kv = same and capacity == self.scheduler.capacity and len(self.arena) > 0
-        self.stream.reset()
+        keep_kv = same and capacity == scheduler.capacity
+        self.stream.make_room()
         with _within_device():
-            self.scheduler.pass_costs = self._pass_costs(config, draft)
+            scheduler.pass_costs = self._pass_costs(config, draft)
             if capacity.kv_bytes != len(self.arena):
-                # The old arena goes first: a card has no room for both.
-                self.scheduler.detach()
-                self.arena = self.arena.new_empty(0)
-                self.arena, keep_kv = allocate(capacity.kv_bytes, self.library.device), False
-            runner = Runner(config, capacity, self.library.target, draft, self.arena, self.stream)
-        self.scheduler.configure(config, capacity, runner, keep_kv)
+                self._release_arena()
+                self.arena, keep_kv = allocate(capacity.kv_bytes, library.device), False
+            runner = Runner(config, capacity, library.target, draft, self.arena, self.stream)
+        scheduler.configure(config, capacity, runner, keep_kv)
         self.config = config
+        for request in requests:
+            request.max_length = request.fit(capacity.context)
+
+    def _release_arena(self) -> None:
+        self.scheduler.detach()
+        self.arena = self.arena.new_empty(0)

@@ -77,7 +77,7 @@ class Scheduler:
             self._planner = DraftPlanner(
                 config, proposer, executor, self.target_pool, draft_kv, self.pass_costs
             )
-        self._overlap = self._may_overlap and not (config.max_k and proposer.needs_last_token)
+        self.overlaps = self._may_overlap and not (config.max_k and proposer.needs_last_token)
 
     def reset(self) -> None:
         """Drop what earlier requests left behind: cached prefixes and acceptance rates."""
@@ -109,7 +109,7 @@ class Scheduler:
         step = self._schedule(decode=False) if self._policy.prefill_first else []
         step = step or self._schedule(decode=True)
         launched = (step, self.executor.launch(step)) if step else None
-        if self._overlap:
+        if self.overlaps:
             launched, self._in_flight = self._in_flight, launched
         if launched:
             self._commit(launched[0], launched[1]())

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from runtime.limits import MAX_K
+from runtime.limits import GRAPH_ROWS, MAX_K
 from runtime.params import TokenReport
 from runtime.request import Request
 
@@ -40,7 +40,7 @@ class ScheduledRequest:
 
 
 class StepOutput(NamedTuple):
-    tokens: Sequence[Sequence[int]]  # Each request gets its accepted drafts and one token more.
+    tokens: Sequence[Sequence[int]]  # For each request that picks: its accepted drafts and one more
     seconds: tuple[float, float, float]  # The step took this long in each of PHASES.
     head_passes: int
     reports: dict[int, list[TokenReport]]  # The key is the request's index in the step.
@@ -69,29 +69,25 @@ class VerifyChunk(NamedTuple):
     rows: int
 
 
-def pack_chunks(row_counts: Iterable[int], limit: int) -> list[VerifyChunk]:
-    """Pack consecutive requests whole into at most `limit` rows. An oversized one goes alone."""
+def verify_chunks(ks: Iterable[int], limit: int) -> list[VerifyChunk]:
+    """Return the head's passes for requests that draft `ks`.
+
+    Consecutive requests are packed whole into at most `limit` rows. An oversized one goes alone.
+    """
     chunks = []
     first = stop = rows = 0
-    for count in row_counts:
-        if rows and rows + count > limit:
+    for k in ks:
+        if rows and rows + k + 1 > limit:
             chunks.append(VerifyChunk(first, stop, rows))
             first, rows = stop, 0
-        rows += count
+        rows += k + 1
         stop += 1
     if rows:
         chunks.append(VerifyChunk(first, stop, rows))
     return chunks
 
 
-def bucket(count: int) -> int:
-    """Round up to a size that a CUDA graph is captured for: four of them to each doubling."""
-    stride = 1 << max((count - 1).bit_length() - 3, 0)
-    return -(-count // stride) * stride
-
-
-def verify_chunks(ks: Sequence[int], limit: int, padded_to: int = 0) -> list[VerifyChunk]:
-    """Return the head's passes for requests that draft `ks`. Padding uses the largest k."""
-    if padded_to and ks:
-        return pack_chunks([max(ks) + 1] * padded_to, limit)
-    return pack_chunks([k + 1 for k in ks], limit)
+def padded_rows(rows: int) -> int:
+    """Round up to a size that has a CUDA graph, if there is one. Each doubling has four sizes."""
+    stride = 1 << max((rows - 1).bit_length() - 3, 2)
+    return -(-rows // stride) * stride if rows <= GRAPH_ROWS else rows

@@ -11,7 +11,7 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    container: python:3.12-trixie # Debian, for its Chromium, Prometheus and PostgreSQL
+    container: python:3.14-trixie # Debian, for its Chromium, Prometheus and PostgreSQL
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4

@@ -2,21 +2,21 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from runtime.config import EngineConfig
 from runtime.execution.beam import Beam, Nodes
-from runtime.execution.plan import DeviceStep
-from runtime.execution.sequences import Rows, Sequences, spread
+from runtime.execution.plan import Plan, Rows
+from runtime.execution.pools import Pool
+from runtime.execution.sequences import Sequences
 from runtime.kernels.interface import Batch, Distribution
 from runtime.kernels.noise import fork
 from runtime.limits import MAX_K
-from runtime.models.transformer import Transformer
-from runtime.proposers.branching import WIDEST, stop_after, sure_passes
+from runtime.proposers.branching import stop_after, sure_passes
 from runtime.sampling.adjust import distribution
-from runtime.step import bucket
 
 DRAFT_STREAM = 1
 
@@ -29,22 +29,16 @@ def fit_vocabulary(logits: Tensor, vocabulary: int) -> Tensor:
 
 class ModelDrafter:
     def __init__(
-        self,
-        config: EngineConfig,
-        model: Transformer,
-        pool: Tensor,
-        vocabulary: int,
-        sequences: Sequences,
+        self, config: EngineConfig, pool: Pool, vocabulary: int, sequences: Sequences
     ) -> None:
-        self._branches = config.tree_depth > 0
-        self._model, self._vocabulary, self._sequences = model, vocabulary, sequences
-        self.cache, self._chunk = model.view_cache(pool), config.verify_chunk
+        self._branches, self._chunk = config.tree_depth > 0, config.verify_chunk
+        self._pool, self._model = pool, pool.model
+        self._vocabulary, self._sequences = vocabulary, sequences
         # The ratio test and block verification need the draft's distributions again. Its hidden
-        # states are far smaller to keep than its logits. The last entry is for padding.
+        # states are far smaller to keep than its logits.
         self.independent = config.verification in ("ratio", "block")
-        width = model.shape.width if self.independent else 0
-        shape = bucket(config.max_batch) + 1, config.max_k + 1, width
-        self.hidden = pool.new_zeros(shape, dtype=model.kernels.compute_dtype)
+        shape = config.max_batch, config.max_k + 1, pool.model.shape.width * self.independent
+        self.hidden = pool.blocks.new_zeros(shape, dtype=pool.model.kernels.compute_dtype)
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self._model.logits(hidden)
@@ -52,77 +46,68 @@ class ModelDrafter:
             logits = logits.nan_to_num(0, 0, 0)
         return fit_vocabulary(logits, self._vocabulary)
 
-    def propose(self, step: DeviceStep) -> Nodes | None:
+    def propose(self, plan: Plan) -> Nodes | None:
         """Catch up, and draft. Chains go after each sequence's end, and trees are returned."""
-        plan, shape = step.plan, step.shape
-        length = self._sequences.length[plan.slot]
-        reading = spread(plan.draft_rows, shape.draft.rows)
-        batch = self._batch(step, reading, length - plan.draft_uncomputed, shape.draft.longest)
-        hidden = self._model.forward(batch, self.cache)
-        if not shape.drafting:
+        upload, reading = self._sequences.stream.upload, Rows.of(plan.draft_rows)
+        hidden = self._pool.forward(self._batch(plan, reading, -plan.draft_uncomputed))
+        if not plan.depth.any():
             return None
-        rows = spread(plan.depth > 0, shape.drafting[0])
-        hidden = hidden[reading.starts[rows.entry + 1] - 1]
+        rows = Rows.of(np.sign(plan.depth))
+        hidden = hidden[upload(reading.starts[rows.entry + 1] - 1)]
         if self._branches:
-            return self._grow_trees(step, rows, hidden, length)
-        for ahead, count in enumerate(shape.drafting):
+            return self._grow_trees(plan, rows, hidden)
+        for ahead in range(plan.depth.max()):
             if ahead:
-                rows = spread(plan.depth > ahead, count)
-                batch = self._batch(step, rows, length + (ahead - 1), 1)
-                hidden = self._model.forward(batch, self.cache)
+                rows = Rows.of((plan.depth > ahead).astype(np.int64))
+                first = np.full_like(plan.depth, ahead - 1)
+                hidden = self._pool.forward(self._batch(plan, rows, first))
             if self.independent:
-                self.hidden[:, ahead][rows.entry.masked_fill(~rows.live, -1)] = hidden
-            for asked, seeds, positions, slots in self._guesses(step, rows, hidden, ahead):
+                self.hidden[:, ahead][upload(rows.entry)] = hidden
+            for asked, seeds, positions, slots in self._guesses(plan, rows, hidden, ahead):
                 picks = self._model.kernels.pick(asked, seeds, positions)
                 self._sequences.tokens[slots, positions] = picks.clamp(min=0)
         return None
 
-    def _grow_trees(self, step: DeviceStep, rows: Rows, hidden: Tensor, length: Tensor) -> Nodes:
-        beam, kernels = Beam(step, self._sequences), self._model.kernels
-        # A graph cannot stop early.
-        sure = MAX_K if self._sequences.stream.padded else max(map(sure_passes, step.requests))
-        for ahead, count in enumerate(step.shape.drafting):
+    def _grow_trees(self, plan: Plan, rows: Rows, hidden: Tensor) -> Nodes:
+        beam, kernels = Beam(plan, self._sequences), self._model.kernels
+        # To stop early, the host must wait for the device.
+        sure = MAX_K if self._sequences.stream.overlaps else max(map(sure_passes, plan.requests))
+        for ahead in range(plan.depth.max()):
             if ahead >= sure and not beam.promising:
-                stop_after(step.requests, ahead)
+                stop_after(plan.requests, ahead)
                 break
             if ahead:
-                rows = spread((step.plan.depth > ahead) * beam.width, count)
-                batch = self._batch(step, rows, length + (ahead - 1) * beam.width, WIDEST)
-                hidden = self._model.forward(beam.place(rows, batch), self.cache)
+                rows = Rows.of((plan.depth > ahead) * beam.width)
+                batch = self._batch(plan, rows, (ahead - 1) * beam.width)
+                hidden = self._pool.forward(beam.place(rows, batch))
             found = [
-                kernels.best_options(asked, seeds, positions, step.shape.sampled)
-                for asked, seeds, positions, _ in self._guesses(step, rows, hidden, ahead)
+                kernels.best_options(asked, seeds, positions, plan.sampled)
+                for asked, seeds, positions, _ in self._guesses(plan, rows, hidden, ahead)
             ]
             beam.advance(rows, *map(torch.cat, zip(*found, strict=True)))
-        return beam.likeliest(step.shape.k)
+        return beam.likeliest(plan.largest_k)
 
-    def _batch(self, step: DeviceStep, rows: Rows, first: Tensor, longest: int) -> Batch:
-        batch = self._sequences.batch(rows, step.plan.slot, first, step.plan.draft_tables, longest)
+    def _batch(self, plan: Plan, rows: Rows, first: np.ndarray) -> Batch:
+        batch = self._sequences.batch(rows, plan.slot, first, self._pool.tables)
         if self._model.shape.vocabulary < self._vocabulary:
             batch.tokens.clamp_(max=self._model.shape.vocabulary - 1)
         return batch
 
     def _guesses(
-        self, step: DeviceStep, rows: Rows, hidden: Tensor, ahead: int
+        self, plan: Plan, rows: Rows, hidden: Tensor, ahead: int
     ) -> Iterator[tuple[Distribution, Tensor, Tensor, Tensor]]:
         """Yield the rows' distributions in chunks, with their seeds, positions and slots."""
         sequences, kernels = self._sequences, self._model.kernels
-        owners = [
-            (scheduled, 1)
-            for scheduled in step.requests
-            if scheduled.depth > ahead
-            for _ in range(max(scheduled.width, 1) if ahead else 1)
-        ]
-        every_slot = step.plan.slot[rows.entry].masked_fill(~rows.live, sequences.padding_slot)
         for start in range(0, len(hidden), self._chunk):
-            chunk = slice(start, start + self._chunk)
-            slots = every_slot[chunk]
+            entries = rows.entry[start : start + self._chunk]
+            slots = sequences.stream.upload(plan.slot[entries])
             length, seeds = sequences.length[slots], sequences.seeds[slots]
             positions = length + ahead
             if self.independent:
                 seeds = fork(seeds, length, DRAFT_STREAM)
-            logits = self.logits(hidden[chunk])
+            logits = self.logits(hidden[start : start + self._chunk])
+            owners = [(plan.requests[entry], 1) for entry in entries.tolist()]
             asked = distribution(
-                kernels, sequences, logits, slots, positions, owners[chunk], step.shape.filtered
+                kernels, sequences, logits, slots, positions, owners, plan.filtered
             )
             yield asked, seeds, positions, slots

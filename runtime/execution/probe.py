@@ -56,13 +56,17 @@ def time_probes(
 ) -> tuple[list[ScheduledRequest], list[tuple[float, ...]]]:
     """Repeat a step for about `seconds`, and return it with each repeat's times.
 
-    The times are for each phase and then for the host. The first repeat may include compiling,
-    capturing a graph or faulting pages in.
+    The times are for each phase and then for the host. The first repeat may include compiling or
+    faulting pages in.
     """
-    samples: list[tuple[float, ...]] = []
+    step, samples = probe_step(probes, params, capacity), list[tuple[float, ...]]()
+    launch = runner.repeater(step, propose_only)
     while len(samples) < 2 or (len(samples) < 8 and sum(map(sum, samples[1:])) < seconds):
-        step = probe_step(probes, params, capacity)
         start = time.perf_counter()
-        phases = runner.launch(step, propose_only)().seconds
-        samples.append((*phases, max(time.perf_counter() - start - sum(phases), 0)))
+        phases = launch()().seconds
+        alone = time.perf_counter() - start
+        if runner.stream.overlaps:  # Behind another step, the phases do not wait for the host.
+            launch()
+            phases = launch()().seconds
+        samples.append((*phases, max(alone - sum(phases), 0)))
     return step, samples

@@ -16,8 +16,14 @@ from runtime.limits import MAX_K
 from runtime.models.transformer import Transformer
 from runtime.params import SamplingParams
 from runtime.proposers.adaptive import PassCosts
+from runtime.step import DRAFT_REREAD
 
 _ROWS = (1, 2, 4, 6, 8, 12, 16, 32, 64, 128, 256, 512)
+_WAYS_OF_SAMPLING = (
+    SamplingParams(temperature=0),
+    SamplingParams(top_p=0.9),
+    SamplingParams(top_p=0.9, repetition_penalty=1.1, logprobs=1),
+)
 _SLOW_SECONDS = 0.25  # larger passes are taken to follow the line of the last two
 
 
@@ -39,6 +45,21 @@ def run_largest_step(config: EngineConfig, target: Transformer) -> None:
     length = min(config.prefill_chunk, capacity.context - 1)
     probes = [Probe(length, length)] * min(config.prefill_chunk // length, config.max_batch)
     runner.launch(probe_step(probes, SamplingParams(), capacity))()
+
+
+def warm_up(runner: Runner, config: EngineConfig, capacity: Capacity) -> None:
+    """Run each way of sampling once, so that no request waits for a GPU to load its kernels.
+
+    This overwrites the pools' first blocks.
+    """
+    drafts = config.proposer.needs_kv and capacity.draft_blocks > 0
+    k = min(config.max_k, 2) * (drafts or config.proposer.needs_last_token)
+    if capacity.context < DRAFT_REREAD + k + 1:
+        return
+    for params in _WAYS_OF_SAMPLING:
+        for count in range(1, min(config.max_batch, 2) + 1):
+            probes = [Probe(DRAFT_REREAD, 1, k, DRAFT_REREAD * (drafts and k > 0))] * count
+            runner.launch(probe_step(probes, params, capacity))()
 
 
 def time_passes(

@@ -1,17 +1,18 @@
 """The runner carries out one step on the device: it proposes, scores and verifies."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from mmap import PAGESIZE
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from runtime.budget import Capacity
 from runtime.config import EngineConfig
 from runtime.execution.drafter import ModelDrafter
-from runtime.execution.plan import HEADER_ROWS, DeviceStep, Plan, Shape, write_table
-from runtime.execution.sequences import Sequences, spread
+from runtime.execution.plan import Plan, Rows
+from runtime.execution.pools import Pool
+from runtime.execution.sequences import Sequences
 from runtime.execution.streams import Stream
 from runtime.execution.trees import Trees
 from runtime.limits import BLOCK_TOKENS
@@ -20,7 +21,7 @@ from runtime.proposers.lookup import SharedAnswers, SuffixIndex
 from runtime.request import Request
 from runtime.sampling.report import read_reports
 from runtime.sampling.verifier import Verifier
-from runtime.step import ScheduledRequest, StepOutput, bucket
+from runtime.step import ScheduledRequest, StepOutput
 
 _MAPPED_AHEAD = 4096 // BLOCK_TOKENS
 
@@ -28,8 +29,7 @@ _MAPPED_AHEAD = 4096 // BLOCK_TOKENS
 class Runner:
     """A runner is the executor for one config.
 
-    No phase reads a tensor's value on the host, and phases meet only in fixed buffers, so that each
-    can be captured as a CUDA graph.
+    No phase reads a tensor's value on the host, so on a GPU the host can run a step ahead.
     """
 
     def __init__(
@@ -41,68 +41,65 @@ class Runner:
         arena: Tensor,
         stream: Stream,
     ) -> None:
-        self._config, self._target, self._stream = config, target, stream
+        self.stream = stream
         self._sequences = Sequences(config.max_batch, capacity.context, stream)
-        self._table_rows = HEADER_ROWS + 2 * -(-self._sequences.tokens.shape[1] // BLOCK_TOKENS)
-        self._tables: dict[int, Tensor] = {}  # by bucket of entries
         split = capacity.target_blocks * target.footprint.block_bytes
-        self._cache = target.view_cache(arena[:split])
-        # These are the pools' blocks as bytes, and how many of each `map_block` has gone through.
-        self._blocks, self._mapped = [arena[:split].view(-1, target.footprint.block_bytes)], [0, 0]
+        self._pools = [Pool(target, arena[:split], stream, config.max_batch)]
+        self._mapped = [0, 0]  # `map_block` has gone through this many blocks of each pool.
         self._answers = SharedAnswers() if config.lookup_across_requests else None
         self._draft = self._trees = None
         if draft:
-            pool = arena[split:][: capacity.draft_blocks * draft.footprint.block_bytes]
-            self._blocks.append(pool.view(-1, draft.footprint.block_bytes))
+            memory = arena[split:][: capacity.draft_blocks * draft.footprint.block_bytes]
+            self._pools.append(Pool(draft, memory, stream, config.max_batch))
             vocabulary = target.shape.vocabulary
-            self._draft = ModelDrafter(config, draft, pool, vocabulary, self._sequences)
+            self._draft = ModelDrafter(config, self._pools[1], vocabulary, self._sequences)
             if config.tree_depth:
-                pools = (target, self._cache), (draft, self._draft.cache)
-                self._trees = Trees(self._sequences, *pools)
-        self._hidden = arena.new_empty(
-            bucket(config.prefill_chunk), target.shape.width, dtype=target.kernels.compute_dtype
-        )
+                self._trees = Trees(self._sequences, *self._pools)
         self._verifier = Verifier(config, target, self._draft, self._sequences, self._trees)
 
     @torch.inference_mode()
     def launch(
         self, step: list[ScheduledRequest], propose_only: bool = False
     ) -> Callable[[], StepOutput]:
-        """Start a step. With `propose_only` the target is skipped, and the tokens mean nothing."""
-        stream, verifier = self._stream, self._verifier
+        """Start a step. With `propose_only` the target is skipped, and no token is picked."""
+        stream, plan = self.stream, Plan.of(step)
         self._sequences.upload_new(step)
-        shape = Shape.of(step, self._config.verify_chunk, stream.padded)
-        now = DeviceStep(step, shape, self._upload(step, shape.entries))
-        # Penalties and reports are worked out request by request, which no graph can replay.
-        alike = not any(scheduled.request.params.per_request for scheduled in step)
-        common = shape.entries, shape.k, shape.sampled, shape.filtered
+        self._pools[0].upload([each.request.target for each in step])
+        chunks = [] if propose_only else self._verifier.lay_out(plan)
 
         marks = [stream.mark()]
-        if shape.draft.rows or shape.looks_up:
-            key = "propose", *common, shape.draft, shape.drafting, shape.looks_up
-            stream.run(key if alike else None, lambda: self._propose(now))
+        self._propose(plan)
         marks.append(stream.mark())
-        if not propose_only:
-            stream.run(("score", shape.entries, shape.target), lambda: self._score(now))
+        hidden = None if propose_only else self._score(plan, [chunk.sources for chunk in chunks])
         marks.append(stream.mark())
         reports: dict[int, list[Tensor]] = {}
-        if shape.chunks and not propose_only:
-            verify_key = ("verify", *common) if alike else None
-            stream.run(verify_key, lambda: verifier.verify(now, self._hidden, reports))
+        results = [] if hidden is None else self._verifier.verify(plan, chunks, hidden, reports)
         marks.append(stream.mark())
-
-        result = verifier.result[: len(step), : shape.k + 2]
-        wait = stream.fetch(
-            [result, *(part for parts in reports.values() for part in parts)], marks
-        )
+        wait = stream.fetch([*results, *(x for parts in reports.values() for x in parts)], marks)
 
         def output() -> StepOutput:
-            (rows, *parts), (propose, score, verify) = wait()
-            tokens = [row[1 : row[0] + 2] for row in rows.tolist()]
-            read = read_reports(step, tokens, reports, parts)
-            return StepOutput(tokens, (propose, score, verify), len(shape.chunks), read)
+            fetched, (propose, score, verify) = wait()
+            rows = [row for result in fetched[: len(chunks)] for row in result.tolist()]
+            tokens = [row[1 : row[0] + 2] for row in rows]
+            read = read_reports(step, tokens, reports, fetched[len(chunks) :])
+            return StepOutput(tokens, (propose, score, verify), len(chunks), read)
 
         return output
+
+    @torch.inference_mode()
+    def repeater(
+        self, step: list[ScheduledRequest], propose_only: bool
+    ) -> Callable[[], Callable[[], StepOutput]]:
+        """Return a function that launches `step` again and again, from the same lengths."""
+        self._sequences.upload_new(step)
+        lengths = self._sequences.length.clone()
+
+        @torch.inference_mode()
+        def launch() -> Callable[[], StepOutput]:
+            self._sequences.length.copy_(lengths)
+            return self.launch(step, propose_only)
+
+        return launch
 
     def lookup(self, request: Request, k: int) -> tuple[int, Sequence[int]]:
         request.state = request.state or SuffixIndex()
@@ -122,42 +119,33 @@ class Runner:
         `ever_used` counts each pool's blocks that may hold KV. A page's first use is slow: in a
         virtual machine it can add a sixth to the time of a prefill.
         """
-        for index, (blocks, used) in enumerate(zip(self._blocks, ever_used, strict=False)):
+        for index, (pool, used) in enumerate(zip(self._pools, ever_used, strict=False)):
             block = max(self._mapped[index], used)
-            if blocks.is_cpu and block < min(used + _MAPPED_AHEAD, len(blocks)):
-                blocks[block, ::PAGESIZE] = 0
+            if pool.blocks.is_cpu and block < min(used + _MAPPED_AHEAD, len(pool.blocks)):
+                pool.blocks[block, ::PAGESIZE] = 0
                 self._mapped[index] = block + 1
                 return True
         return False
 
-    def _upload(self, step: list[ScheduledRequest], entries: int) -> Plan:
-        table = write_table(step, entries, self._sequences.padding_slot)
-        if not self._stream.padded:
-            return Plan.of(self._stream.upload(table))
-        if entries not in self._tables:
-            self._tables[entries] = self._sequences.tokens.new_zeros(self._table_rows, entries)
-        self._stream.write(self._tables[entries], table)
-        return Plan.of(self._tables[entries])
+    def _propose(self, plan: Plan) -> None:
+        sequences, upload = self._sequences, self.stream.upload
+        if copied := [token for each in plan.requests for token in each.lookup]:
+            rows = Rows.of(np.array([len(each.lookup) for each in plan.requests]))
+            slots = upload(plan.slot[rows.entry])
+            positions = sequences.length[slots] + upload(rows.offset)
+            sequences.tokens[slots, positions] = upload(np.array(copied, np.int32))
+        nodes = None
+        if self._draft and (plan.draft_rows.any() or (self._trees and plan.largest_k)):
+            self._pools[1].upload([each.request.draft for each in plan.requests])
+            nodes = self._draft.propose(plan) if plan.draft_rows.any() else None
+        if self._trees and plan.largest_k:
+            self._trees.plant(plan, nodes)
 
-    def _propose(self, step: DeviceStep) -> None:
-        sequences, plan = self._sequences, step.plan
-        if step.shape.looks_up:
-            ahead = torch.arange(step.shape.k, device=plan.slot.device)
-            positions = sequences.length[plan.slot][:, None] + ahead
-            sequences.tokens[plan.slot[:, None], positions] = plan.lookup[:, : step.shape.k]
-        nodes = self._draft.propose(step) if self._draft and step.shape.draft.rows else None
-        if self._trees and step.shape.k:
-            self._trees.plant(step, nodes)
-
-    def _score(self, step: DeviceStep) -> None:
+    def _score(self, plan: Plan, sampled: list[Tensor]) -> Tensor:
         """Run every prefill, decode and draft token of the step in one pass over the target."""
-        sequences, plan, size = self._sequences, step.plan, step.shape.target
-        first = sequences.length[plan.slot] - plan.uncomputed
-        rows = spread(plan.rows + plan.k, size.rows)
-        batch = sequences.batch(rows, plan.slot, first, plan.target_tables, size.longest)
-        if self._trees:
-            batch = self._trees.place(step, rows, batch)
-        sampled = partial(self._verifier.sampled_rows, step)
-        # A graph's shapes cannot depend on how many of its rows are sampled.
-        prefills = not self._stream.padded and any(each.uncomputed > 1 for each in step.requests)
-        self._hidden[: size.rows] = self._target.forward(batch, self._cache, sampled, prefills)
+        rows, target = Rows.of(plan.rows + plan.k), self._pools[0]
+        batch = self._sequences.batch(rows, plan.slot, -plan.uncomputed, target.tables)
+        if self._trees and plan.largest_k:
+            batch = self._trees.place(plan, rows, batch)
+        prefills = not self.stream.overlaps and bool(plan.uncomputed.max() > 1)
+        return target.forward(batch, sampled.copy, prefills)

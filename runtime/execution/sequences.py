@@ -1,12 +1,10 @@
 """The device keeps its own copy of the running requests, so a step needs no token from the host."""
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from runtime.execution.plan import Rows
 from runtime.execution.streams import Stream
 from runtime.kernels.interface import Batch
 from runtime.limits import BLOCK_TOKENS, MAX_K
@@ -15,34 +13,15 @@ from runtime.request import Request
 from runtime.step import ScheduledRequest
 
 
-class Rows(NamedTuple):
-    """This is a ragged layout of rows. Padding rows point at the last entry's offset 0."""
-
-    entry: Tensor
-    offset: Tensor
-    live: Tensor
-    starts: Tensor  # [entries + 1]
-
-
-def spread(counts: Tensor, total: int) -> Rows:
-    """Lay out `counts[entry]` rows for each entry in turn, padded to `total` rows."""
-    starts = functional.pad(counts.cumsum(0, dtype=torch.int32), (1, 0))
-    index = torch.arange(total, dtype=torch.int32, device=counts.device)
-    entry = torch.searchsorted(starts[1:], index, right=True)
-    live = entry < len(counts)
-    entry = entry.clamp(max=len(counts) - 1)
-    return Rows(entry, (index - starts[entry]) * live, live, starts)
-
-
 class Sequences:
     """Each running request has a slot, which is its row in each of these tables.
 
-    One further slot takes the writes of padding. Draft tokens wait to be verified in a slot's row
+    One further slot stays empty, and takes unwanted writes. Draft tokens wait to be verified in a slot's row
     of `tokens`, just past the sequence's length.
     """
 
     def __init__(self, slots: int, context: int, stream: Stream) -> None:
-        self.padding_slot, self.stream = slots, stream
+        self.spare_slot, self.stream = slots, stream
         device = stream.device
         columns = context + WIDEST * MAX_K + 1
         self.tokens = torch.zeros(slots + 1, columns, dtype=torch.int32, device=device)
@@ -67,22 +46,22 @@ class Sequences:
                 self.length[slot].fill_(len(request.tokens))
                 self.seeds[slot].fill_(request.seed)
 
-    def batch(
-        self, rows: Rows, slots: Tensor, first: Tensor, tables: Tensor, longest: int
-    ) -> Batch:
-        """Return the batch for a pass that reads each entry's sequence from `first` on."""
-        counts = rows.starts.diff()
-        positions = (first[rows.entry] + rows.offset) * rows.live
-        block = tables[rows.entry, positions // BLOCK_TOKENS]
+    def batch(self, rows: Rows, slots: np.ndarray, first: np.ndarray, tables: Tensor) -> Batch:
+        """Return the batch for a pass that reads each entry from `first` places past its end."""
+        upload, reads = self.stream.upload, rows.counts > 0
+        row_slots, entry = upload(slots[rows.entry]), upload(rows.entry)
+        ahead = (first[rows.entry] + rows.offset).astype(np.int32)
+        positions = self.length[row_slots] + upload(ahead)
+        columns = positions.long()
+        block = tables[entry, columns // BLOCK_TOKENS]
+        lengths = self.length[upload(np.where(reads, slots, self.spare_slot))]
         return Batch(
-            tokens=self.tokens[slots[rows.entry], positions],
+            tokens=self.tokens[row_slots, columns],
             positions=positions,
-            slot_mapping=(block * BLOCK_TOKENS + positions % BLOCK_TOKENS).masked_fill(
-                ~rows.live, -1
-            ),
-            starts=rows.starts,
-            context=(first + counts) * (counts > 0),
+            slot_mapping=(positions % BLOCK_TOKENS).add(block, alpha=BLOCK_TOKENS),
+            starts=upload(rows.starts.astype(np.int32)),
+            context=lengths + upload(((first + rows.counts) * reads).astype(np.int32)),
             tables=tables,
-            tree_mask=torch.zeros_like(rows.entry),
-            longest=longest,
+            tree_mask=upload(np.zeros_like(rows.entry)),
+            longest=int(rows.counts.max()),
         )

@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from runtime.execution.drafter import fit_vocabulary
-from runtime.execution.sequences import Sequences, spread
+from runtime.execution.plan import Rows
+from runtime.execution.sequences import Sequences
 from runtime.execution.streams import Stream
 from runtime.kernels.interface import Distribution
 from runtime.limits import BLOCK_TOKENS
@@ -37,10 +39,11 @@ def teacher_force(
     memory = torch.empty(blocks * model.footprint.block_bytes, dtype=torch.uint8, device=device)
     cache = model.view_cache(memory)
     table = torch.arange(blocks, dtype=torch.int32, device=device)[None]
-    slot = table.new_zeros(1)
+    slot = np.zeros(1, np.int64)
     for start in range(0, length, _PASS_ROWS):
         count = min(_PASS_ROWS, length - start)
-        batch = sequences.batch(spread(slot + count, count), slot, slot + start, table, count)
+        behind = slot + (start - len(request.tokens))
+        batch = sequences.batch(Rows.of(slot + count), slot, behind, table)
         batch.tokens.clamp_(max=model.shape.vocabulary - 1)
         wanted = torch.arange(count, device=device)[max(first - 1 - start, 0) :]
         hidden = model.forward(batch, cache, partial(list, [wanted] if len(wanted) else []))[wanted]

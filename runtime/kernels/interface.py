@@ -39,7 +39,7 @@ class Distribution(NamedTuple):
 
 
 class Kernels(Protocol):
-    """No operation reads a value on the host.
+    """No operation of a GPU's fast kernels reads a value on the host.
 
     The KV cache is [blocks, layers, 2, kv heads, BLOCK_TOKENS, head size], and each device may lay
     out the last two dimensions as it likes.
@@ -48,6 +48,7 @@ class Kernels(Protocol):
     device: torch.device
     dtype: torch.dtype  # of the KV cache
     compute_dtype: torch.dtype  # of activations
+    compiled: set[Any]  # the kernels that were compiled when they were first launched
 
     def adopt(self, tensor: Tensor) -> Array: ...
 

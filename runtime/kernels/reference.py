@@ -14,6 +14,8 @@ from runtime.limits import BLOCK_TOKENS
 from runtime.proposers.branching import CONFIDENCE_TEMPERATURE, NO_CONFIDENCE, OPTIONS
 from runtime.step import NAN_TOKEN
 
+_ATTENDED_ROWS = 256  # at once, which bounds the memory that scores take
+
 
 class Dense(NamedTuple):
     weight: Tensor
@@ -52,6 +54,7 @@ class ReferenceKernels:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = self.compute_dtype = dtype
+        self.compiled: set[Any] = set()
 
     def adopt(self, tensor: Tensor) -> Array:
         return tensor
@@ -103,36 +106,30 @@ class ReferenceKernels:
             low, high = x.float().chunk(2, -1)
             return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
 
-        # Leaving padding out would need its count on the host, so it repeats the first row's write.
-        source = torch.arange(len(qkv), device=qkv.device) * (batch.slot_mapping >= 0)
-        slot_mapping = batch.slot_mapping[source]
-        written = torch.stack([rotate(keys), values], 1)[source]
-        cache[:, layer][slot_mapping // BLOCK_TOKENS, :, :, slot_mapping % BLOCK_TOKENS] = (
-            written.to(cache.dtype)
-        )
+        real = batch.slot_mapping >= 0
+        slots, written = batch.slot_mapping[real], torch.stack([rotate(keys), values], 1)[real]
+        cache[:, layer][slots // BLOCK_TOKENS, :, :, slots % BLOCK_TOKENS] = written.to(cache.dtype)
         return rotate(queries)
 
     def attention(self, queries: Array, cache: Array, layer: int, batch: Batch) -> Array:
-        device, rows = queries.device, len(queries)
-        # [entries, kv heads, keys, size] each
-        keys, values = cache[:, layer][batch.tables].permute(2, 0, 3, 1, 4, 5).flatten(3, 4)
-        index = torch.arange(keys.shape[2], device=device)
-        unwritten = (index >= batch.context[:, None])[:, None, :, None]  # may hold NaN
-        keys, values = (x.masked_fill(unwritten, 0).float() for x in (keys, values))
-
-        offset = torch.arange(batch.longest, device=device)
-        row = (batch.starts[:-1, None] + offset).clamp(max=rows - 1)  # [entries, longest]
-        own = (batch.context - batch.starts.diff())[:, None] + offset
-        back = own[..., None] - index - 1
-        tree_mask = (batch.tree_mask[row][..., None] >> back.clamp(0, 63) & 1).bool()
-        visible = (back >= -1) & ~(tree_mask & (back >= 0) & (back < 63))
-        out = functional.scaled_dot_product_attention(
-            queries[row].transpose(1, 2).float(), keys, values, visible[:, None], enable_gqa=True
-        )
-        every = torch.arange(rows, device=device, dtype=torch.int32)
-        entry = torch.searchsorted(batch.starts[1:], every, right=True).clamp(max=len(row) - 1)
-        within = (every - batch.starts[entry]).clamp(max=batch.longest - 1)
-        return out[entry, :, within].flatten(1).to(queries.dtype)
+        out, starts = torch.zeros_like(queries), batch.starts.tolist()
+        for entry, context in enumerate(batch.context.tolist()):
+            start, stop = starts[entry : entry + 2]
+            if start == stop:
+                continue
+            pages = cache[:, layer][batch.tables[entry, : -(-context // BLOCK_TOKENS)]]
+            keys, values = pages.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, None, :, :context].float()
+            index = torch.arange(context, device=queries.device)
+            for first in range(start, stop, _ATTENDED_ROWS):
+                rows = slice(first, min(first + _ATTENDED_ROWS, stop))
+                back = index[context - stop + first :][: rows.stop - first, None] - index - 1
+                hidden = (batch.tree_mask[rows, None] >> back.clamp(0, 63) & 1).bool()
+                visible = (back >= -1) & ~(hidden & (back >= 0) & (back < 63))
+                asking = queries[None, rows].transpose(1, 2).float()
+                out[rows] = functional.scaled_dot_product_attention(
+                    asking, keys, values, visible, enable_gqa=True
+                )[0].transpose(0, 1)
+        return out.flatten(1)
 
     def move(self, cache: Array, sources: Tensor, destinations: Tensor) -> None:
         move_slots(cache, sources, destinations)

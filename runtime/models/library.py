@@ -76,6 +76,11 @@ class ModelLibrary:
     def target(self) -> Transformer:
         return self.load(self.deployment.target)
 
+    @property
+    def compiled(self) -> int:
+        """This counts the GPU kernels that have been compiled or loaded."""
+        return sum(len(model.kernels.compiled) for model in self._loaded.values())
+
     def load(self, name: str) -> Transformer:
         """Return a model, loading it if need be. A draft that is the target shares its weights."""
         if name not in self._loaded:

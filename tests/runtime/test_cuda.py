@@ -32,10 +32,11 @@ def test_graphs_give_the_cpus_tokens(draft, depth, toys, base):
     engine = Engine(
         base.replace(draft=getattr(toys, draft, draft), prefill_chunk=64, tree_depth=depth)
     )
-    for _ in range(2):
-        captures = engine.stream.captures
-        engine.scheduler.reset()
-        assert outputs(engine, inputs, params) == wanted
+    captures = engine.stream.captures
+    assert outputs(engine, inputs, params) == wanted
+    engine.reconfigure(engine.config.replace(k=7, prefill_chunk=200))
+    engine.scheduler.reset()
+    assert outputs(engine, inputs, params) == wanted
     assert 0 < captures == engine.stream.captures
 
 

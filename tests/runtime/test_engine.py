@@ -92,7 +92,7 @@ def test_an_unsure_draft_stops_before_the_trees_depth(toys, engine_with):
     engine.scheduler.on_step.append(lambda step, _: depths.append(step[0].depth))
     outputs(engine, prompts(1), SamplingParams(seed=0, max_tokens=200, ignore_eos=True))
     engine.scheduler.on_step.pop()
-    assert min(depths[1:-4]) == 4 < max(depths)
+    assert min(depths[1:-4]) == 2 < max(depths)
 
 
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
@@ -103,7 +103,7 @@ def test_a_tree_leaves_the_draft_the_kv_of_the_accepted_text(kernels, toys, base
         engine.scheduler.add(request)
         while len(request.tokens) < 100:
             engine.step()
-        return torch.as_tensor(engine.scheduler.executor._draft.cache[request.draft.blocks[:6]])
+        return torch.as_tensor(engine.scheduler.executor._pools[1]._cache[request.draft.blocks[:6]])
 
     torch.testing.assert_close(draft_kv(k=12, tree_depth=5), draft_kv(k=1), atol=1e-4, rtol=1e-4)
 

@@ -99,6 +99,7 @@ def test_triton_kernels_match_the_reference_when_interpreted(toys):
 
 
 @pytest.mark.triton
-def test_triton_kernels_compile_for_sm_80_and_sm_90():
+@pytest.mark.parametrize("capability", [80, 90])
+def test_triton_kernels_compile_and_fit_the_card(capability):
     pytest.importorskip("triton")
-    in_subprocess("compile_all", TRITON_INTERPRET="0")
+    in_subprocess("compile_all", capability, TRITON_INTERPRET="0")

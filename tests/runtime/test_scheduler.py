@@ -14,7 +14,7 @@ from runtime.errors import BudgetError
 from runtime.proposers.adaptive import PassCosts
 from runtime.request import Request
 from runtime.scheduler import Scheduler
-from runtime.step import StepOutput, bucket, pack_chunks
+from runtime.step import StepOutput, padded_rows, verify_chunks
 from tests.conftest import ROOT, check_pools
 
 COSTS = PassCosts(lambda rows: max(rows, 12), lambda rows: 0.1 * max(rows, 3))
@@ -134,12 +134,12 @@ def test_a_full_draft_pool_never_preempts():
 
 
 def test_requests_are_packed_whole_and_an_oversized_one_goes_alone():
-    assert pack_chunks([3, 1, 7, 2], 5) == [(0, 2, 4), (2, 3, 7), (3, 4, 2)]
+    assert verify_chunks([2, 0, 6, 1], 5) == [(0, 2, 4), (2, 3, 7), (3, 4, 2)]
 
 
 @given(st.integers(0, 10**5))
-def test_buckets_waste_under_a_quarter(count):
-    assert count <= bucket(count) == bucket(bucket(count)) <= count * 1.25
+def test_padding_wastes_under_a_quarter_or_three_rows(count):
+    assert count <= padded_rows(count) == padded_rows(padded_rows(count)) <= count * 1.25 + 3
 
 
 @given(

@@ -1,6 +1,9 @@
 """What the Triton tests run in processes of their own."""
 
 import inspect
+import re
+import subprocess
+import tempfile
 from unittest import mock
 
 import torch
@@ -11,13 +14,15 @@ from triton.runtime.jit import JITFunction, mangle_type
 
 from runtime import Engine, EngineConfig
 from runtime.kernels import check
-from runtime.kernels.cuda import TritonKernels, attention, rows, sampling
+from runtime.kernels.cuda import TritonKernels, attention, cutoff, linear, rows, sampling
+from runtime.kernels.cuda.tiles import Card
+from runtime.kernels.interface import Batch
 from tests.helpers import mixed_params, outputs, prompts
 from tests.runtime.test_kernels import random_case
-from tests.runtime.test_padded_step import GraphLike
 
 CPU = torch.device("cpu")
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # the least of any card that runs each
+SPILLED_BYTES = {80: 384, 90: 64}  # the most for each thread
 
 
 def interpret(target, draft):
@@ -36,50 +41,65 @@ def interpret(target, draft):
 
     config = EngineConfig(target=target, memory="4MiB", device="cpu", kernels="reference")
     inputs, params = prompts(3, longest=4)[1:], mixed_params(2, max_tokens=6)
-    stream = GraphLike()
-    stream.run = lambda key, phase: phase()  # the interpreter itself reads on the host
     with (
         mock.patch("runtime.models.library.choose_kernels", return_value=kernels),
         mock.patch("runtime.models.library.check_kernels"),
     ):
-        engine = Engine(config.replace(draft=draft, k=2), stream=stream)
+        engine = Engine(config.replace(draft=draft, k=2))
     assert outputs(engine, inputs, params) == outputs(Engine(config), inputs, params)
 
 
 class Compiling(TritonKernels):
-    """Compiles each launch in place of running it."""
+    """Compiles each launch for a card, in place of running it."""
 
-    def __init__(self, dtype):
-        super().__init__(CPU, dtype)
-        self.compiled = {}
+    def __init__(self, capability):
+        super().__init__(CPU, torch.bfloat16)
+        self.capability, self.binaries = capability, {}
+        self.card = Card(hopper=capability == 90)
+        self.overlap = int(self.card.hopper)
 
     def launch(self, kernel, grid, *arguments, **options):
         signature, constants, aligned = {}, {}, {}
-        for index, (param, value) in enumerate(zip(kernel.params, arguments, strict=True)):
+        values = *arguments, self.overlap
+        for index, (param, value) in enumerate(zip(kernel.params, values, strict=True)):
             signature[param.name] = "constexpr" if param.is_constexpr else mangle_type(value)
-            if param.is_constexpr:
+            if param.is_constexpr or value is None:
                 constants[param.name] = value
-            elif isinstance(value, torch.Tensor):
+            elif isinstance(value, torch.Tensor) or not (param.do_not_specialize or value % 16):
                 aligned[index,] = [["tt.divisibility", 16]]
-        key = repr((signature, constants))
-        if key not in self.compiled:
-            self.compiled[key] = kernel
-            for capability, limit in SHARED_MEMORY.items():
-                source = ASTSource(kernel, signature, constants, aligned)
-                binary = triton.compile(source, GPUTarget("cuda", capability, 32), options)
-                assert binary.asm["cubin"]
-                assert binary.metadata.shared <= limit
+        if (key := (kernel, repr((signature, constants, aligned)))) not in self.binaries:
+            source = ASTSource(kernel, signature, constants, aligned)
+            self.binaries[key] = triton.compile(
+                source, GPUTarget("cuda", self.capability, 32), options
+            )
 
 
-def compile_all():
-    kernels = Compiling(torch.bfloat16)
-    for entries in (((900, 1), (5, 1)), ((0, 700),)):  # decode split over the context, and prefill
-        case = check.Case(32, 8, 128, True, 128256, entries=entries)
-        list(check._run(kernels, kernels, case))
+def spilled_bytes(binary):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = subprocess.check_output(command, text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+def compile_all(capability):
+    kernels = Compiling(capability)
+    list(check._run(kernels, kernels, check.Case(32, 8, 128, True, 128256)))
+    for heads, size in ((32, 128), (32, 64), (40, 128), (16, 256)):
+        cache = torch.zeros(1, 1, 2, 8, 16, size, dtype=torch.bfloat16)
+        for count in (1, 32, 512):
+            queries, zeros = cache.new_zeros(count, heads, size), torch.zeros(count).int()
+            batch = Batch(*[zeros] * 5, zeros[None], zeros.long(), count)
+            kernels.attention(queries, cache, 0, batch._replace(context=zeros[:1]))
+    for (kernel, _), binary in kernels.binaries.items():
+        assert binary.metadata.shared <= SHARED_MEMORY[capability]
+        assert spilled_bytes(binary) <= SPILLED_BYTES[capability]
+        assert kernel is not attention.attend or "cp.async.cg" in binary.asm["ptx"]
     written = {
         kernel
-        for module in (attention, rows, sampling)
+        for module in (attention, cutoff, linear, rows, sampling)
         for name, kernel in inspect.getmembers(module, lambda x: isinstance(x, JITFunction))
-        if not name.startswith("_")
+        if "OVERLAP" in kernel.arg_names and name != "wait_for_inputs"
     }
-    assert set(kernels.compiled.values()) == written
+    assert {kernel for kernel, _ in kernels.binaries} == written

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 from tuner.measure.rounds import FinalistError, Round
 from tuner.measure.statistics import next_look
@@ -12,7 +12,6 @@ from tuner.measure.traffic import Traffic
 from tuner.workload.runs import Run
 from tuner.workload.windows import Window
 
-T = TypeVar("T")
 Serve = Callable[[Window], Run]
 
 ROUNDS_BEFORE_CORRECTION = 2
@@ -24,7 +23,7 @@ _OVERRUN = 1.5  # A block is cut short once its first launch is this far behind 
 class Measurer(Protocol):
     """A measurer runs finalists on one kind of engine."""
 
-    def run(self, worker: Any, index: int, work: Callable[[Serve], T]) -> T:
+    def run[T](self, worker: Any, index: int, work: Callable[[Serve], T]) -> T:
         """Call `work` while the engine has a finalist's config, or raise FinalistError."""
 
     def finish(self, worker: Any, rounds: list[Round]) -> None:

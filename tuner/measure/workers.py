@@ -1,16 +1,11 @@
 """A study's work runs on workers. Each of them has an engine on devices of its own."""
 
 from collections.abc import Callable, Iterable
-from typing import Generic, TypeVar
-
-Worker = TypeVar("Worker")
-Item = TypeVar("Item")
-T = TypeVar("T")
 
 LOCAL = "local"
 
 
-class WorkerPool(Generic[Worker]):
+class WorkerPool[Worker]:
     """This pool has one worker, in this process. `tuner.backends.ray` has a pool of many."""
 
     def __init__(self, worker: Worker) -> None:
@@ -20,7 +15,7 @@ class WorkerPool(Generic[Worker]):
     def __len__(self) -> int:
         return 1
 
-    def map(self, work: Callable[[Worker, Item], None], items: Iterable[Item]) -> None:
+    def map[Item](self, work: Callable[[Worker, Item], None], items: Iterable[Item]) -> None:
         """Call `work` on each item, with whichever worker is free.
 
         If a worker is lost, another starts its item again, so `work` must store nothing until it
@@ -29,7 +24,7 @@ class WorkerPool(Generic[Worker]):
         for item in items:
             work(self._worker, item)
 
-    def call(self, work: Callable[[Worker], T]) -> T:
+    def call[T](self, work: Callable[[Worker], T]) -> T:
         results: list[T] = []
         self.map(lambda worker, _: results.append(work(worker)), [None])
         return results[0]

@@ -16,7 +16,7 @@ import numpy as np
 import scipy  # which loads a subpackage when it is first used, and replay alone needs none
 
 from runtime.proposers.adaptive import PassCosts
-from runtime.step import DRAFT_REREAD, ScheduledRequest, bucket, verify_chunks
+from runtime.step import DRAFT_REREAD, ScheduledRequest, padded_rows, verify_chunks
 
 KNOTS = (1, 2, 4, 6, 8, 12, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 DRAFT, SCORE, VERIFY, HOST = range(4)
@@ -81,18 +81,18 @@ def _passes(
     load: Sequence, draft: str, verify_chunk: int, padded: bool
 ) -> Iterator[tuple[int, str, int]]:
     """Yield the phase, the curve and the rows of each pass in a step."""
-    entries, rows, draft_rows, ks, depths = load[:5]
-    padded_to = bucket(entries) if padded else 0
+    _, rows, draft_rows, ks, depths = load[:5]
+    pad = padded_rows if padded else int
     yield HOST, "step", 1
-    yield SCORE, "target", bucket(rows) if padded else rows
-    for chunk in verify_chunks(ks, verify_chunk, padded_to):
+    yield SCORE, "target", pad(rows)
+    for chunk in verify_chunks(ks, verify_chunk):
         yield VERIFY, "head", chunk.rows
     if draft_rows:
-        yield DRAFT, f"model {draft}", bucket(draft_rows) if padded else draft_rows
+        yield DRAFT, f"model {draft}", pad(draft_rows)
         for ahead in range(max(depths)):
-            count = padded_to or sum(depth > ahead for depth in depths)
+            count = sum(depth > ahead for depth in depths)
             if ahead:
-                yield DRAFT, f"model {draft}", count
+                yield DRAFT, f"model {draft}", pad(count)
             for start in range(0, count, verify_chunk):
                 yield DRAFT, f"head {draft}", min(verify_chunk, count - start)
     elif any(ks):

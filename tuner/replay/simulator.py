@@ -13,7 +13,7 @@ from runtime.proposers.branching import stop_after, sure_passes
 from runtime.proposers.registry import proposer_for
 from runtime.request import Request
 from runtime.scheduler import Scheduler
-from runtime.step import ScheduledRequest, StepOutput, bucket, verify_chunks
+from runtime.step import ScheduledRequest, StepOutput, verify_chunks
 from tuner.replay.costs import CostModel, describe, steady_load
 from tuner.replay.policy import ExternalPolicy, ReplayPolicy
 from tuner.replay.record import Record
@@ -46,9 +46,7 @@ class _Device:
         self._simulator, self._stops_early = simulator, config.tree_depth > 0 and not padded
         self._now = self._free_at = 0.0
         self._config, self._policy = config, policy
-        self._head_passes = cache(
-            lambda ks, entries: len(verify_chunks(ks, chunk, bucket(entries) if padded else 0))
-        )
+        self._head_passes = cache(lambda ks: len(verify_chunks(ks, chunk)))
 
     def monotonic(self) -> float:
         return self._now
@@ -89,7 +87,7 @@ class _Device:
         def wait() -> StepOutput:
             if done > self._now:
                 self._now = done
-            passes = self._head_passes(load.ks, load.entries)
+            passes = self._head_passes(load.ks)
             return StepOutput(picked, (draft, score, verify), passes, {})
 
         return wait

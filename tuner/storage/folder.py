@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from filelock import FileLock, Timeout
 from pydantic import TypeAdapter, ValidationError
@@ -20,7 +20,6 @@ from tuner.storage.status import STATUS_FILE, Status
 
 TUNED = "tuned.yaml"
 
-T = TypeVar("T")
 
 _adapter: Callable[[Any], TypeAdapter] = cache(TypeAdapter)
 
@@ -68,7 +67,7 @@ class StudyFolder:
         """
         replace_file(self.path / name, _adapter(kind).dump_json(value, indent=indent), "/" in name)
 
-    def read(self, name: str, kind: type[T]) -> T | None:
+    def read[T](self, name: str, kind: type[T]) -> T | None:
         """Return a stored value, or None if it is not there yet."""
         path = self.path / name
         try:
@@ -85,7 +84,7 @@ class StudyFolder:
                 f"{path} is damaged or incomplete. Delete it and run the study again."
             ) from error
 
-    def cached(self, name: str, kind: type[T], compute: Callable[[], T]) -> T:
+    def cached[T](self, name: str, kind: type[T], compute: Callable[[], T]) -> T:
         value = self.read(name, kind)
         if value is None:
             self.write(name, kind, value := compute())

@@ -4,11 +4,11 @@ Each value's key holds all that it depends on.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Generic
+from typing import Any
 
 from tuner import __version__
 from tuner.backends.protocol import Stage
-from tuner.measure.workers import Worker, WorkerPool
+from tuner.measure.workers import WorkerPool
 from tuner.storage.folder import StudyFolder, fingerprint
 from tuner.storage.status import Phase
 from tuner.study.progress import Progress
@@ -18,7 +18,7 @@ class OutOfTimeError(Exception):
     pass
 
 
-class StageCache(Generic[Worker]):
+class StageCache[Worker]:
     def __init__(
         self,
         folder: StudyFolder,

@@ -4,7 +4,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
 
 from runtime.errors import UserError
 from tuner.engines.metrics import MetricsSource, Reading
@@ -12,10 +11,9 @@ from tuner.watch.monitor import Monitor
 from tuner.watch.signals import Signals, read_signals
 
 _AT_ONCE = 32
-T = TypeVar("T")
 
 
-def _ask_all(sources: list[MetricsSource], ask: Callable[[MetricsSource], T]) -> list[Future[T]]:
+def _ask_all[T](sources: list[MetricsSource], ask: Callable[[MetricsSource], T]) -> list[Future[T]]:
     """Ask all sources together, so that replicas which hang do not each hold up the scrape."""
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         return [pool.submit(ask, source) for source in sources]

@@ -7,26 +7,47 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from runtime.kernels.cuda import attention, rows, sampling
-from runtime.kernels.interface import Array, Batch, Distribution
+from runtime.kernels.cuda import attention, cutoff, linear, rows, sampling, tiles
+from runtime.kernels.interface import Array, Batch, Distribution, Matrix
 from runtime.kernels.reference import ReferenceKernels
 from runtime.limits import BLOCK_TOKENS
+from runtime.proposers.branching import OPTIONS
 
-_MAX_SPLITS = 16
-_ENOUGH_PROGRAMS = 256  # about two for each multiprocessor of a large card
-_VOCABULARY_BLOCK = 4096
+_VOCABULARY_BLOCK = 2048
 
 
 class TritonKernels(ReferenceKernels):
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self.card = tiles.Card.of(device)
+        self.overlap = int(self.card.hopper)
+
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-        kernel[grid](*arguments, **options)
+        launched = kernel[grid](*arguments, self.overlap, launch_pdl=bool(self.overlap), **options)
+        self.compiled.add(launched)
+
+    def linear(self, x: Array, matrix: Matrix) -> Array:
+        outputs, inputs = matrix.weight.shape
+        tile = tiles.for_linear(self.card, len(x), outputs, inputs, self.dtype.itemsize)
+        if tile is None:
+            return super().linear(x, matrix)
+        out, threads = x.new_empty(len(x), outputs), 32 * tile.warps
+        ahead = min(tile.ahead // (2 * outputs), inputs) * tile.columns // threads // 8 * 8
+        self.launch(
+            linear.linear,
+            (cdiv(outputs, tile.columns),),
+            *(out, x.contiguous(), *matrix, len(x), outputs, inputs, ahead),
+            *(tile.rows, tile.columns, tile.depth, threads, matrix.bias is not None, tile.swap),
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+        return out
 
     def add_rms_norm(
         self, residual: Array, update: Array | None, weight: Array, eps: float
     ) -> Array:
         out, width = torch.empty_like(residual), residual.shape[1]
-        block, add = next_power_of_2(width), update is not None
-        arguments = out, residual, update if add else residual, weight, eps, width, block, add
+        arguments = out, residual, update, weight, eps, width, next_power_of_2(width)
         self.launch(rows.add_rms_norm, (len(out),), *arguments, num_warps=8)
         return out
 
@@ -41,15 +62,14 @@ class TritonKernels(ReferenceKernels):
         batch: Batch,
     ) -> Array:
         kv_heads, _, size = cache.shape[3:]
-        heads = qkv.shape[1] // size - 2 * kv_heads
+        heads, at_once = qkv.shape[1] // size - 2 * kv_heads, 16
         queries = qkv.new_empty(len(qkv), heads, size)
         self.launch(
             rows.rope_store,
-            (len(qkv), heads + kv_heads),
-            *(queries, qkv, rotation, qkv if norms is None else norms, eps),
-            *(cache[:, layer], batch.slot_mapping, cache.stride(0), heads, kv_heads, size),
-            *(next_power_of_2(size // 2), BLOCK_TOKENS, norms is not None),
-            num_warps=1,
+            (len(qkv), cdiv(heads + 2 * kv_heads, at_once)),
+            *(queries, qkv, rotation, norms, eps, cache[:, layer], batch.slot_mapping),
+            *(cache.stride(0), heads, kv_heads, at_once, size),
+            *(next_power_of_2(size // 2), BLOCK_TOKENS),
         )
         return queries
 
@@ -57,26 +77,33 @@ class TritonKernels(ReferenceKernels):
         count, heads, size = queries.shape
         kv_heads, entries = cache.shape[3], len(batch.context)
         group, size_block = heads // kv_heads, max(next_power_of_2(size), 16)
-        # Decodes would leave a tall tile empty; prefills would reread keys with a short one.
-        lanes = max(64 if count * group > 16 * entries else 16, next_power_of_2(group))
-        tiles = count // (lanes // group) + entries
-        splits = max(1, min(_MAX_SPLITS, _ENOUGH_PROGRAMS // (tiles * kv_heads)))
+        tile = tiles.for_attention(self.card, batch.longest, group, size_block * cache.itemsize)
+        spare = max(tile.programs // kv_heads, 1)
+        parts = count // (tile.lanes // group) + min(entries, count) + spare
         out = queries.new_empty(count, heads * size)
-        log_sums = out.new_empty(count, heads, splits, dtype=torch.float32)
-        parts = out if splits == 1 else log_sums.new_empty(count, heads, splits, size)
+        log_sums = out.new_empty(parts * kv_heads * tile.lanes, dtype=torch.float32)
+        results = out, log_sums.new_empty(len(log_sums), size), log_sums
+        row_parts = batch.starts.new_empty(count, 2)
         self.launch(
             attention.attend,
-            (tiles, kv_heads, splits),
-            *(parts, log_sums, queries, cache[:, layer]),
-            *(batch.starts, batch.context, batch.tables, batch.tree_mask),
-            *(entries, *batch.tables.stride(), splits, math.log2(math.e) / math.sqrt(size)),
-            *(cache.stride(0), kv_heads, group, size, size_block, BLOCK_TOKENS, lanes),
-            64 if cache.itemsize * size_block <= 256 else 32,
+            (parts * kv_heads,),
+            *(*results, row_parts, queries, cache[:, layer]),
+            *(batch.starts, batch.context, batch.tables, batch.tree_mask if self.trees else None),
+            *(entries, *batch.tables.stride(), spare, math.log2(math.e) / math.sqrt(size)),
+            *(cache.stride(0), kv_heads, group, size, size_block, BLOCK_TOKENS),
+            *(max(next_power_of_2(entries), 128), tile.lanes, tile.keys, tile.stages),
+            num_warps=tile.warps,
         )
-        if splits > 1:
-            arguments = out, parts, log_sums, splits, size, size_block, _MAX_SPLITS
-            self.launch(attention.merge, (count * heads,), *arguments)
+        group_block = next_power_of_2(group)
+        self.launch(
+            attention.merge,
+            (count, kv_heads),
+            *(*results, row_parts, batch.starts, entries, kv_heads, group, group_block),
+            *(size, size_block, tile.lanes, max(8192 // (group_block * size_block), 1)),
+        )
         return out
+
+    trees = True
 
     def gated(self, gate_up: Array) -> Array:
         width, block = gate_up.shape[1] // 2, 1024
@@ -85,11 +112,30 @@ class TritonKernels(ReferenceKernels):
         return out
 
     def cutoff(self, logits: Tensor, settings: Tensor) -> Tensor:
-        out = settings.new_empty(len(logits))
+        # The logits' type sets only this many leading bits of an fp32.
         bits = {torch.bfloat16: 16, torch.float16: 19}.get(logits.dtype, 32)
-        arguments = out, logits.contiguous(), settings.contiguous(), *_vocabulary(logits), bits
-        self.launch(sampling.cutoff, (len(out),), *arguments, num_warps=16)
+        passes, blocks = cdiv(bits, cutoff.PASS_BITS), cdiv(*_vocabulary(logits))
+        out = settings.new_empty(len(logits))
+        sums = out.new_empty(len(out), 2 * passes, blocks, cutoff.CANDIDATES)
+        tensors = out, sums, logits.contiguous(), logits.amax(-1), settings.contiguous()
+        sizes = *_vocabulary(logits), next_power_of_2(blocks), passes
+        for done in range(2 * passes + 1):
+            grid = len(out), blocks if done < 2 * passes else 1
+            self.launch(cutoff.cutoff_pass, grid, *tensors, done, *sizes)
         return out
+
+    def best_options(
+        self, rows: Distribution, seeds: Tensor, positions: Tensor, sampled: bool
+    ) -> tuple[Tensor, Tensor]:
+        masses = _per_block(rows, torch.float32)
+        scores = masses.new_empty(*masses.shape, OPTIONS)
+        found = masses, scores, torch.empty_like(scores, dtype=torch.int32)
+        self._over_vocabulary(sampling.options_in_block, rows, *found, *rows, seeds, positions)
+        confidence, parts = masses.new_empty(len(masses), OPTIONS), masses.shape[1]
+        options = torch.empty_like(confidence, dtype=torch.int32)
+        arguments = confidence, options, *found, parts, next_power_of_2(parts)
+        self.launch(sampling.choose_options, (len(masses),), *arguments, num_warps=1)
+        return confidence, options
 
     def pick(self, rows: Distribution, seeds: Tensor, positions: Tensor) -> Tensor:
         scores, tokens = _per_block(rows, torch.float32), _per_block(rows, torch.int32)
@@ -119,7 +165,7 @@ class TritonKernels(ReferenceKernels):
 
     def _over_vocabulary(self, kernel: Any, rows: Distribution, *tensors: Tensor) -> None:
         dense = (tensor.contiguous() for tensor in tensors)
-        self.launch(kernel, tuple(tensors[0].shape), *dense, *_vocabulary(rows.logits), num_warps=8)
+        self.launch(kernel, tuple(tensors[0].shape), *dense, *_vocabulary(rows.logits))
 
     def _choose(self, scores: Tensor, tokens: Tensor) -> Tensor:
         picks, parts = tokens.new_empty(len(tokens)), tokens.shape[1]

@@ -3,27 +3,38 @@
 import triton
 import triton.language as tl
 
+from runtime.kernels.cuda.overlap import wait_for_inputs
+
 
 @triton.jit
 def add_rms_norm(  # type: ignore[no-untyped-def]
-    out, residual, update, weight, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ADD: tl.constexpr
+    out,
+    residual,
+    update,
+    weight,
+    eps,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     """The grid is rows."""
+    wait_for_inputs(OVERLAP)
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + column
-    x = tl.load(residual + at, inside, 0.0)
-    if ADD:
+    x, scales = tl.load(residual + at, inside, 0.0), tl.load(weight + column, inside, 0.0)
+    if update is not None:
         x = (x.to(tl.float32) + tl.load(update + at, inside, 0.0).to(tl.float32)).to(x.dtype)
         tl.store(residual + at, x, inside)
     wide = x.to(tl.float32)
     wide *= tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps)
-    tl.store(out + at, wide * tl.load(weight + column, inside, 0.0).to(tl.float32), inside)
+    tl.store(out + at, wide * scales.to(tl.float32), inside)
 
 
 @triton.jit
-def gated(out, gate_up, WIDTH: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+def gated(out, gate_up, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):  # type: ignore[no-untyped-def]
     """The grid is rows by blocks of columns."""
+    wait_for_inputs(OVERLAP)
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < WIDTH
@@ -44,35 +55,37 @@ def rope_store(  # type: ignore[no-untyped-def]
     BLOCK_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    HEADS_BLOCK: tl.constexpr,
     SIZE: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
     PAGE: tl.constexpr,
-    NORM: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
-    """The grid is rows by heads, the query heads first. `cache` starts at this layer."""
-    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    index = tl.arange(0, HALF_BLOCK)
-    inside = index < SIZE // 2
+    """The grid is rows by blocks of heads: queries, keys, values. `cache` starts at this layer."""
+    wait_for_inputs(OVERLAP)
+    row, index = tl.program_id(0).to(tl.int64), tl.arange(0, HALF_BLOCK)[None, :]
+    head = tl.program_id(1) * HEADS_BLOCK + tl.arange(0, HEADS_BLOCK)[:, None]
+    inside = (index < SIZE // 2) & (head < HEADS + 2 * KV_HEADS)
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * SIZE + index
-    low = tl.load(source, inside, 0.0).to(tl.float32)
-    high = tl.load(source + SIZE // 2, inside, 0.0).to(tl.float32)
-    if NORM:
-        scale = tl.rsqrt(tl.sum(low * low + high * high) / SIZE + eps)
+    read_low = tl.load(source, inside, 0.0).to(tl.float32)
+    read_high = tl.load(source + SIZE // 2, inside, 0.0).to(tl.float32)
+    cos = tl.load(rotation + row * SIZE + index, index < SIZE // 2, 0.0)
+    sin = tl.load(rotation + row * SIZE + SIZE // 2 + index, index < SIZE // 2, 0.0)
+    slot = tl.load(slot_mapping + row).to(tl.int64)
+    low, high = read_low, read_high
+    if norms is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / SIZE + eps)
         weight = norms + tl.where(head < HEADS, 0, SIZE) + index
         low *= scale * tl.load(weight, inside, 0.0).to(tl.float32)
         high *= scale * tl.load(weight + SIZE // 2, inside, 0.0).to(tl.float32)
-    cos = tl.load(rotation + row * SIZE + index, inside, 0.0)
-    sin = tl.load(rotation + row * SIZE + SIZE // 2 + index, inside, 0.0)
-    turned_low, turned_high = low * cos - high * sin, high * cos + low * sin
-    slot = tl.load(slot_mapping + row).to(tl.int64)
-    if head < HEADS:
-        query = queries + (row * HEADS + head) * SIZE + index
-        tl.store(query, turned_low, inside)
-        tl.store(query + SIZE // 2, turned_high, inside)
-    elif slot >= 0:
-        key = cache + slot // PAGE * BLOCK_STRIDE + ((head - HEADS) * PAGE + slot % PAGE) * SIZE
-        tl.store(key + index, turned_low, inside)
-        tl.store(key + SIZE // 2 + index, turned_high, inside)
-        for half in tl.static_range(2):
-            value = tl.load(source + KV_HEADS * SIZE + half * (SIZE // 2), inside)
-            tl.store(key + KV_HEADS * PAGE * SIZE + half * (SIZE // 2) + index, value, inside)
+    turns = head < HEADS + KV_HEADS
+    turned_low = tl.where(turns, low * cos - high * sin, read_low)
+    turned_high = tl.where(turns, high * cos + low * sin, read_high)
+
+    query, is_query = queries + (row * HEADS + head) * SIZE + index, inside & (head < HEADS)
+    tl.store(query, turned_low, is_query)
+    tl.store(query + SIZE // 2, turned_high, is_query)
+    kv = cache + slot // PAGE * BLOCK_STRIDE + ((head - HEADS) * PAGE + slot % PAGE) * SIZE + index
+    is_kv = inside & (tl.where(head < HEADS, -1, slot) >= 0)
+    tl.store(kv, turned_low, is_kv)
+    tl.store(kv + SIZE // 2, turned_high, is_kv)

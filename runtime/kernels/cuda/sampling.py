@@ -8,12 +8,17 @@ import triton.language as tl
 
 from runtime import step
 from runtime.kernels import noise
+from runtime.kernels.cuda.overlap import wait_for_inputs
+from runtime.proposers import branching
 
 _FIRST, _SECOND = map(tl.constexpr, noise.MULTIPLIERS)
 _TOKEN_OFFSET = tl.constexpr(noise.TOKEN_OFFSET)
 _ALMOST_ONE = tl.constexpr(noise.ALMOST_ONE)
 _RESIDUAL_FLOOR = tl.constexpr(noise.RESIDUAL_FLOOR)
 _BROKEN = tl.constexpr(step.NAN_TOKEN)
+_OPTIONS = tl.constexpr(branching.OPTIONS)
+_CONFIDENCE_TEMPERATURE = tl.constexpr(branching.CONFIDENCE_TEMPERATURE)
+_NO_CONFIDENCE = tl.constexpr(branching.NO_CONFIDENCE)
 
 
 @triton.jit
@@ -34,15 +39,21 @@ def _gumbel(seeds, positions, row, token):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _load(logits, row, token, VOCABULARY: tl.constexpr):  # type: ignore[no-untyped-def]
+def load_logits(logits, row, token, VOCABULARY: tl.constexpr):  # type: ignore[no-untyped-def]
     at = logits + row.to(tl.int64) * VOCABULARY + token
     return tl.load(at, token < VOCABULARY, float("-inf")).to(tl.float32)
 
 
 @triton.jit
 def _scaled(logits, temperature, cutoff, row, token, VOCABULARY: tl.constexpr):  # type: ignore[no-untyped-def]
-    x = _load(logits, row, token, VOCABULARY)
+    x = load_logits(logits, row, token, VOCABULARY)
     return tl.where(x < tl.load(cutoff + row), float("-inf"), x / tl.load(temperature + row))
+
+
+@triton.jit
+def _log_sum(score):  # type: ignore[no-untyped-def]
+    top = tl.maximum(tl.max(score), -1e30)
+    return top + tl.log(tl.sum(tl.exp(score - top)))
 
 
 @triton.jit
@@ -65,10 +76,12 @@ def pick_in_block(  # type: ignore[no-untyped-def]
     positions,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     """The grid is rows by blocks of the vocabulary."""
+    wait_for_inputs(OVERLAP)
     row, token = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    score = _load(logits, row, token, VOCABULARY)
+    score = load_logits(logits, row, token, VOCABULARY)
     score = tl.where(score < tl.load(cutoff + row), float("-inf"), score)
     heat = tl.load(temperature + row)
     if heat > 0:
@@ -91,8 +104,10 @@ def pick_residual_in_block(  # type: ignore[no-untyped-def]
     positions,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     """The grid is rows by blocks of the vocabulary."""
+    wait_for_inputs(OVERLAP)
     row, token = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     target_score = _scaled(target, temperature, target_cutoff, row, token, VOCABULARY)
     draft_score = _scaled(draft, temperature, draft_cutoff, row, token, VOCABULARY)
@@ -104,8 +119,11 @@ def pick_residual_in_block(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def choose(picks, scores, tokens, PARTS: tl.constexpr, PARTS_BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+def choose(  # type: ignore[no-untyped-def]
+    picks, scores, tokens, PARTS: tl.constexpr, PARTS_BLOCK: tl.constexpr, OVERLAP: tl.constexpr
+):
     """Pick the best of the blocks' winners. The grid is rows."""
+    wait_for_inputs(OVERLAP)
     row, part = tl.program_id(0), tl.arange(0, PARTS_BLOCK)
     score = tl.load(scores + row * PARTS + part, part < PARTS, float("-inf"))
     best, index = tl.max(score, 0, return_indices=True)
@@ -115,84 +133,86 @@ def choose(picks, scores, tokens, PARTS: tl.constexpr, PARTS_BLOCK: tl.constexpr
 
 @triton.jit
 def log_mass_in_block(  # type: ignore[no-untyped-def]
-    out, logits, temperature, cutoff, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr
+    out,
+    logits,
+    temperature,
+    cutoff,
+    VOCABULARY: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     """The grid is rows by blocks of the vocabulary."""
+    wait_for_inputs(OVERLAP)
     row, token = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     score = _scaled(logits, temperature, cutoff, row, token, VOCABULARY)
-    top = tl.maximum(tl.max(score), -1e30)
-    mass = tl.sum(tl.exp(score - top))
-    tl.store(out + row * tl.num_programs(1) + tl.program_id(1), top + tl.log(mass))
+    tl.store(out + row * tl.num_programs(1) + tl.program_id(1), _log_sum(score))
 
 
 @triton.jit
-def _from_key(key):  # type: ignore[no-untyped-def]
-    """Return the float whose place among all floats is `key`, an int64 below 2**32."""
-    signed = (key - 2147483648).to(tl.int32)
-    return tl.where(signed < 0, signed ^ 2147483647, signed).to(tl.float32, bitcast=True)
+def _take_best(score, rank):  # type: ignore[no-untyped-def]
+    """Return the OPTIONS highest scores, best first, and the `rank` of each. Low ranks win ties."""
+    option = tl.arange(0, _OPTIONS)
+    scores, ranks = tl.zeros([_OPTIONS], tl.float32), tl.zeros([_OPTIONS], tl.int32)
+    for index in tl.static_range(_OPTIONS):
+        best = tl.max(score)
+        taken = tl.min(tl.where(score == best, rank, 2147483647))
+        scores = tl.where(option == index, best, scores)
+        ranks = tl.where(option == index, taken, ranks)
+        score = tl.where(rank == taken, float("-inf"), score)
+    return scores, ranks
 
 
 @triton.jit
-def _weigh(  # type: ignore[no-untyped-def]
+def options_in_block(  # type: ignore[no-untyped-def]
+    masses,
+    scores,
+    tokens,
     logits,
-    row,
-    floor,
-    top,
-    heat,
+    temperature,
+    cutoff,
+    seeds,
+    positions,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
-    COUNT: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
-    """Return the number, or else the weight, of the tokens whose logit reaches `floor`."""
-    sums = tl.zeros([BLOCK], tl.float32)
-    for low in range(0, VOCABULARY, BLOCK):
-        x = _load(logits, row, low + tl.arange(0, BLOCK), VOCABULARY)
-        sums += tl.where(x < floor, 0.0, 1.0 if COUNT else tl.exp((x - top) / heat))
-    return tl.sum(sums)
-
-
-@triton.jit
-def _highest_floor(  # type: ignore[no-untyped-def]
-    logits,
-    row,
-    wanted,
-    top,
-    heat,
-    VOCABULARY: tl.constexpr,
-    BLOCK: tl.constexpr,
-    BITS: tl.constexpr,
-    COUNT: tl.constexpr,
-):
-    """Find the highest floor that keeps `wanted`, bit by bit, so that nothing is sorted."""
-    key, bit = tl.full([], 0, tl.int64), tl.full([], 2147483648, tl.int64)
-    for _ in range(BITS):
-        floor = _from_key(key + bit)
-        kept = _weigh(logits, row, floor, top, heat, VOCABULARY, BLOCK, COUNT)
-        key, bit = tl.where((kept >= wanted) & (floor <= top), key + bit, key), bit // 2
-    floor = _from_key(key)
-    return tl.where(floor != floor, float("-inf"), floor)
-
-
-@triton.jit
-def cutoff(  # type: ignore[no-untyped-def]
-    out, logits, settings, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr, BITS: tl.constexpr
-):
-    """The grid is rows. BITS is how many leading bits of an fp32 the logits' type can set."""
-    row = tl.program_id(0)
-    heat, top_k = tl.load(settings + 4 * row), tl.load(settings + 4 * row + 1)
-    top_p, min_p = tl.load(settings + 4 * row + 2), tl.load(settings + 4 * row + 3)
-    tops = tl.full([BLOCK], float("-inf"), tl.float32)
-    for low in range(0, VOCABULARY, BLOCK):
-        tops = tl.maximum(tops, _load(logits, row, low + tl.arange(0, BLOCK), VOCABULARY))
-    top = tl.max(tops)
-    floor = top
+    """Keep a block's best tokens and its log mass. The grid is rows by blocks of the vocabulary."""
+    wait_for_inputs(OVERLAP)
+    row, token = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    score, heat = load_logits(logits, row, token, VOCABULARY), tl.load(temperature + row)
     if heat > 0:
-        floor = top + heat * tl.log(min_p)
-        if (top_k > 0) & (top_k < VOCABULARY):
-            kth = _highest_floor(logits, row, top_k, top, heat, VOCABULARY, BLOCK, BITS, True)
-            floor = tl.maximum(floor, kth)
-        if top_p < 1:
-            mass = top_p * _weigh(logits, row, floor, top, heat, VOCABULARY, BLOCK, False)
-            nucleus = _highest_floor(logits, row, mass, top, heat, VOCABULARY, BLOCK, BITS, False)
-            floor = tl.maximum(floor, nucleus)
-    tl.store(out + row, floor)
+        score = tl.where(score < tl.load(cutoff + row), float("-inf"), score)
+        score += heat * _gumbel(seeds, positions, row, token)
+    score /= _CONFIDENCE_TEMPERATURE
+    part = row * tl.num_programs(1) + tl.program_id(1)
+    tl.store(masses + part, _log_sum(score))
+    best, taken = _take_best(tl.where(score != score, float("-inf"), score), token)
+    tl.store(scores + part * _OPTIONS + tl.arange(0, _OPTIONS), best)
+    tl.store(tokens + part * _OPTIONS + tl.arange(0, _OPTIONS), taken)
+
+
+@triton.jit
+def choose_options(  # type: ignore[no-untyped-def]
+    confidence,
+    options,
+    masses,
+    scores,
+    tokens,
+    PARTS: tl.constexpr,
+    PARTS_BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    """Pick the best of the blocks' best tokens. The grid is rows."""
+    wait_for_inputs(OVERLAP)
+    row, part, kept = (
+        tl.program_id(0),
+        tl.arange(0, PARTS_BLOCK),
+        tl.arange(0, PARTS_BLOCK * _OPTIONS),
+    )
+    mass = _log_sum(tl.load(masses + row * PARTS + part, part < PARTS, float("-inf")))
+    at, inside = row * PARTS * _OPTIONS + kept, kept < PARTS * _OPTIONS
+    score, token = tl.load(scores + at, inside, float("-inf")), tl.load(tokens + at, inside, 0)
+    best, taken = _take_best(score, token)
+    sure, option = best - mass, row * _OPTIONS + tl.arange(0, _OPTIONS)
+    tl.store(confidence + option, tl.where(sure > _NO_CONFIDENCE, sure, _NO_CONFIDENCE))
+    tl.store(options + option, taken)

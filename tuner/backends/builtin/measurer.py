@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from runtime.errors import BudgetError
 from tuner.backends.protocol import Reporter
 from tuner.measure.rounds import FinalistError, Round
-from tuner.measure.schedules import Serve, T
+from tuner.measure.schedules import Serve
 from tuner.measure.traffic import Traffic
 from tuner.storage.result import Equality
 from tuner.workload.runs import Run
@@ -22,7 +22,7 @@ class BuiltinMeasurer:
     def __init__(self, traffic: Traffic, progress: Reporter) -> None:
         self._traffic, self._measurements, self._progress = traffic, traffic.measurements, progress
 
-    def run(self, worker: "BuiltinWorker", index: int, work: Callable[[Serve], T]) -> T:
+    def run[T](self, worker: "BuiltinWorker", index: int, work: Callable[[Serve], T]) -> T:
         config = self._measurements.finalists[index].config
 
         def serve(window: Window) -> Run:

@@ -90,7 +90,7 @@ class BuiltinWorker:
             memory=max(self.base.memory or 0, default), draft=NO_DRAFT
         )
         self.engine = Engine(self._unconstrained, library)
-        self.padded, self.overlaps = self.engine.stream.padded, self.engine.stream.overlaps
+        self.padded = self.overlaps = self.engine.stream.overlaps
         return self
 
     def close(self) -> None:
@@ -149,12 +149,12 @@ class BuiltinWorker:
         engine = self.engine
         if config != engine.config:
             engine.reconfigure(config)
-        for _ in range(3):  # capturing a graph is a server's start-up, so such a run is repeated
+        while True:  # Compiling a kernel is part of a server's start, so such a run is repeated.
             self._warm_up(window)
-            captures, timed = engine.stream.captures, len(self.timings)
+            compiled, timed = self.library.compiled, len(self.timings)
             with self._timing_steps():
                 run, requests = self._drive(window)
-            if captures == engine.stream.captures:
+            if compiled == self.library.compiled:
                 break
             del self.timings[timed:]
         run.outputs = [request.output for request in requests]
@@ -208,7 +208,7 @@ class BuiltinWorker:
             now = time.perf_counter()
             parts = list(zip(((DRAFT,), (SCORE,), (VERIFY,)), output.seconds, strict=True))
             # Between two steps of one request there is no idle time, so the gap is the host's.
-            if last and not self.overlaps and last[1] is step[0].request:
+            if last and not scheduler.overlaps and last[1] is step[0].request:
                 parts.append(((HOST,), max(now - last[0] - sum(output.seconds), 0)))
             last = now, step[0].request
             kind = config.draft, config.verify_chunk

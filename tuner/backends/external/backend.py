@@ -24,7 +24,7 @@ from tuner.config.study import Study
 from tuner.engines.adapter import Options, ServerInfo
 from tuner.engines.files import BASE_FILE, BaseFile
 from tuner.measure.rounds import Finalist
-from tuner.measure.schedules import Bracketed, T
+from tuner.measure.schedules import Bracketed
 from tuner.measure.traffic import Traffic
 from tuner.replay.record import Answer, Guesses, Record
 from tuner.search.finalists import make_finalist
@@ -185,7 +185,7 @@ class ExternalBackend:
         )
         return Record(prompts[:count], answers, {})
 
-    def _without_speculation(self, worker: ExternalWorker, work: Callable[[], T]) -> T:
+    def _without_speculation[T](self, worker: ExternalWorker, work: Callable[[], T]) -> T:
         return self._launches.run(worker, self.info.base, {}, lambda _: work())
 
     def _answer(self, prompts: list[Prompt], worker: ExternalWorker) -> list[Answer]:

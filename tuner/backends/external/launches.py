@@ -4,7 +4,6 @@ import re
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 from runtime.config import EngineConfig
 from runtime.errors import UserError
@@ -16,8 +15,6 @@ from tuner.engines.files import BaseFile
 from tuner.storage.files import replace_file
 from tuner.storage.folder import StudyFolder
 
-T = TypeVar("T")
-
 
 class Launches:
     def __init__(self, base: BaseFile, folder: StudyFolder) -> None:
@@ -28,7 +25,7 @@ class Launches:
         self._logs: dict[str, Path] = {}  # by worker
         self._earlier = len(list(self._folder.glob("*.log")))
 
-    def run(
+    def run[T](
         self,
         worker: ExternalWorker,
         config: EngineConfig,
@@ -47,7 +44,7 @@ class Launches:
                 raise
         return self._try(worker, config, flags, work)
 
-    def _try(
+    def _try[T](
         self,
         worker: ExternalWorker,
         config: EngineConfig,

@@ -10,7 +10,7 @@ from tuner.backends.external.launches import Launches
 from tuner.backends.external.worker import ExternalWorker
 from tuner.backends.protocol import Reporter
 from tuner.measure.rounds import Round, rounds_of
-from tuner.measure.schedules import Serve, T
+from tuner.measure.schedules import Serve
 from tuner.measure.scoring import pooled_counters
 from tuner.measure.traffic import Traffic
 from tuner.search.shortlist import LEAST_DRAFTING
@@ -43,7 +43,7 @@ class ExternalMeasurer:
     def launches_left(self) -> int:
         return self._limit - self._used
 
-    def run(self, worker: ExternalWorker, index: int, work: Callable[[Serve], T]) -> T:
+    def run[T](self, worker: ExternalWorker, index: int, work: Callable[[Serve], T]) -> T:
         """Call `work` in a new launch, so that all finalists start from the same caches."""
         finalist, runs = self._measurements.finalists[index], list[Run]()
         config, workload = finalist.config, self._traffic.study.workload
