@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from copy import copy
+from traceback import clear_frames
 from typing import Any, cast
 
 import torch
@@ -163,13 +163,17 @@ class Engine:
         config = config.replace(memory=config.memory or self._default_memory)
         if config.proposer.needs_kv:
             self.library.check_draft(config.draft)
+        loads = config.proposer.needs_kv and config.draft not in self.library.loaded
         self.scheduler.drain()
+        if loads:
+            self._release_arena()  # The pools may fill the card, and the draft needs room.
         try:
-            return self._apply(config, keep_drafts)
-        except UserError as error:
-            failure = copy(error)  # This leaves out the traceback, which holds the new weights.
-        self._apply(self.config, keep_drafts)
-        raise failure
+            self._apply(config, keep_drafts)
+        except Exception as error:
+            for failure in filter(None, (error, error.__cause__)):
+                clear_frames(failure.__traceback__)  # They hold the new weights.
+            self._apply(self.config, keep_drafts and not loads)
+            raise
 
     def _learn(self, request: Request) -> None:
         cast(Runner, self.scheduler.executor).learn(request)
@@ -184,8 +188,6 @@ class Engine:
 
     def _apply(self, config: EngineConfig, keep_drafts: bool) -> None:
         library, scheduler = self.library, self.scheduler
-        if config.draft != self.config.draft and config.proposer.needs_kv:
-            self._release_arena()  # The pools may fill the card, and a new draft needs room.
         if not keep_drafts:
             library.keep_only(config.draft)
         draft = self._load_draft(config)
@@ -194,9 +196,8 @@ class Engine:
         )
         requests = (*scheduler.running, *scheduler.waiting)
         for request in requests:
-            promised = len(request.prompt) + (
-                request.params.max_tokens or request.params.min_tokens
-            )
+            params = request.params
+            promised = len(request.prompt) + (params.max_tokens or params.min_tokens)
             if max(promised, len(request.tokens) + 1) > capacity.context:
                 raise BudgetError("A request in progress would no longer fit; try again later.")
         same = all(getattr(config, key) == getattr(self.config, key) for key in _KEEPS_KV)

@@ -16,8 +16,8 @@ from runtime.step import ScheduledRequest
 class Sequences:
     """Each running request has a slot, which is its row in each of these tables.
 
-    One further slot stays empty, and takes unwanted writes. Draft tokens wait to be verified in a slot's row
-    of `tokens`, just past the sequence's length.
+    One further slot stays empty, and takes unwanted writes. Draft tokens wait to be verified in a
+    slot's row of `tokens`, just past the sequence's length.
     """
 
     def __init__(self, slots: int, context: int, stream: Stream) -> None:

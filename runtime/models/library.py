@@ -41,7 +41,7 @@ class ModelLibrary:
             self.shape.dtype if deployment.dtype == "auto" else getattr(torch, deployment.dtype)
         )
         self._shapes = {deployment.target: self.shape}
-        self._loaded: dict[str, Transformer] = {}
+        self.loaded: dict[str, Transformer] = {}
         self.lost: Future[RankError] = Future()  # done when a rank has died
         self.check_ranks(deployment.tensor_parallel)
 
@@ -79,17 +79,17 @@ class ModelLibrary:
     @property
     def compiled(self) -> int:
         """This counts the GPU kernels that have been compiled or loaded."""
-        return sum(len(model.kernels.compiled) for model in self._loaded.values())
+        return sum(len(model.kernels.compiled) for model in self.loaded.values())
 
     def load(self, name: str) -> Transformer:
         """Return a model, loading it if need be. A draft that is the target shares its weights."""
-        if name not in self._loaded:
+        if name not in self.loaded:
             self.check_draft(name)
             try:
-                self._loaded[name] = self._build(name)
+                self.loaded[name] = self._build(name)
             except (torch.OutOfMemoryError, MemoryError) as error:
                 raise BudgetError(f"{name} does not fit in the device's memory.") from error
-        return self._loaded[name]
+        return self.loaded[name]
 
     def draft(self, name: str) -> Transformer:
         if name == self.deployment.target and self.deployment.tensor_parallel > 1:
@@ -98,12 +98,12 @@ class ModelLibrary:
 
     def close(self) -> None:
         """End the other ranks now, rather than when this is collected."""
-        if isinstance(target := self._loaded.pop(self.deployment.target, None), Leader):
+        if isinstance(target := self.loaded.pop(self.deployment.target, None), Leader):
             target.close()
 
     def keep_only(self, draft: str) -> None:
-        for name in self._loaded.keys() - {self.deployment.target, draft}:
-            del self._loaded[name]
+        for name in self.loaded.keys() - {self.deployment.target, draft}:
+            del self.loaded[name]
 
     def _build(self, name: str) -> Transformer:
         shape, deployment = self._shapes[name], self.deployment

@@ -1,3 +1,7 @@
+import gc
+import weakref
+from contextlib import nullcontext
+
 import pytest
 import torch
 from prometheus_client import generate_latest
@@ -6,6 +10,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from experiments.toy_models import save, toy_model
 from runtime import Engine, SamplingParams, UserError
 from runtime.errors import BudgetError, RequestError
+from runtime.models.library import ModelLibrary
+from runtime.models.weights import stored_weights
 from runtime.proposers.adaptive import PassCosts
 from tests.helpers import GREEDY, counted, mixed_params, outputs, prompts
 
@@ -218,6 +224,34 @@ def test_a_config_that_cannot_apply_leaves_the_old_one(toys, engine_with):
     while engine.scheduler.busy:
         engine.step()
     assert [reader.request.output] == outputs(engine_with(), [[1] * 500], GREEDY)
+
+
+@pytest.mark.parametrize("fits", [True, False])
+def test_a_new_draft_loads_into_the_room_of_the_pools_and_the_old_draft(fits, toys, base):
+    held = {}
+
+    def weights(checkpoint, device):
+        if checkpoint.name == toys.useless:
+            gc.collect()
+            held.update(arena=arena() is not None, draft=draft() is not None)
+            if not fits:
+                raise torch.OutOfMemoryError
+        return stored_weights(checkpoint, device)
+
+    config = base.replace(draft=toys.draft)
+    engine = Engine(config, ModelLibrary(config, weights))
+    wanted, reader = outputs(engine, [[1] * 40], GREEDY), engine.prepare([1] * 40, GREEDY)
+    engine.scheduler.add(reader.request)
+    engine.step()
+    arena = weakref.ref(engine.arena.untyped_storage())
+    draft = weakref.ref(engine.library.load(toys.draft))
+    with nullcontext() if fits else pytest.raises(BudgetError, match="does not fit"):
+        engine.reconfigure(config.replace(draft=toys.useless), keep_drafts=False)
+    while engine.scheduler.busy:
+        engine.step()
+    assert held == {"arena": False, "draft": False}
+    assert set(engine.library.loaded) == {toys.target, toys.useless if fits else toys.draft}
+    assert [reader.request.output] == wanted
 
 
 def test_running_out_of_device_memory_fails_the_step_and_not_the_engine(engine_with, monkeypatch):

@@ -85,7 +85,8 @@ def test_when_one_process_of_a_server_dies_so_does_the_other(victim, base, tuner
         wait_until_up(f"{url}/health", server)
         body = {"prompt": "x", "max_tokens": 3, "ignore_eos": True}
         assert httpx.post(f"{url}/v1/completions", json=body, timeout=120).is_success
-        (rank,) = psutil.Process(server.pid).children()
+        children = psutil.Process(server.pid).children()
+        (rank,) = [child for child in children if "follower" in " ".join(child.cmdline())]
         (rank if victim == "rank" else server).kill()
         said = server.communicate(timeout=60)[0]
     finally:

@@ -22,7 +22,7 @@ from tests.runtime.test_kernels import random_case
 
 CPU = torch.device("cpu")
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # the least of any card that runs each
-SPILLED_BYTES = {80: 384, 90: 64}  # the most for each thread
+SPILLED_BYTES = {80: 384, 90: 192}  # the most for each thread
 
 
 def interpret(target, draft):

@@ -213,7 +213,7 @@ def test_verify_passes_checks_a_floor_and_finds_a_fault(config_file, toys, capsy
     monkeypatch.setattr(methods, "leading_run", accept_everything)
     code, report = verify(config_file(draft=toys.useless), capsys)
     first = report["greedy"]["differences"][0]
-    assert (code, first["position"], first["fault"]) == (1, 1, True)
+    assert (code, first["position"], first["fault"]) == (1, 2, True)
     assert first["margin"] > 100 * first["tolerance"]
 
 

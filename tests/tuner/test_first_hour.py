@@ -94,6 +94,7 @@ def hub():
 def test_a_model_that_cannot_be_had_is_one_line(case, fix, hub, tuner, tmp_path):
     closed, home = f"127.0.0.1:{free_port()}", tmp_path / "home"
     env = {"HF_ENDPOINT": hub, "HF_HOME": str(home), "no_proxy": "127.0.0.1"}
+    env["HF_HUB_ETAG_TIMEOUT"] = "10"  # the default, whatever the caller has set
     if case == "offline":
         env["HF_ENDPOINT"] = f"http://{closed}"
     if case == "proxied":

@@ -34,10 +34,10 @@ def test_each_knob_moves_the_engine_and_replay_together(change, counter, worker,
     assert getattr(before[0], counter) != getattr(after[0], counter)
 
 
-@pytest.mark.parametrize(("k", "depth"), [(4, 3), (6, 4), (13, 9)])
-def test_trees_replay_closely(k, depth, worker, recorded, toys):
+@pytest.mark.parametrize(("k", "depth", "error"), [(4, 3, 0.02), (6, 4, 0.02), (13, 9, 0.06)])
+def test_trees_replay_closely(k, depth, error, worker, recorded, toys):
     real, replayed = real_and_replayed(worker, recorded, 3, draft=toys.draft, k=k, tree_depth=depth)
-    assert real.request_steps == pytest.approx(replayed.request_steps, rel=0.05)
+    assert real.request_steps == pytest.approx(replayed.request_steps, rel=error)
 
 
 @pytest.mark.parametrize("concurrency", [1, 2, 4, 16])

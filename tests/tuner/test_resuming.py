@@ -206,7 +206,7 @@ def changing(statement):
     "spoil",
     [
         truncate,
-        lambda path: path.write_bytes(path.read_bytes().replace(b"CREATE", b"CRE\xb1TE", 1)),
+        lambda path: path.write_bytes(path.read_bytes().replace(b"CREATE", b"CRE\xb1TE")),
         changing("UPDATE trial_user_attributes SET value_json = replace(value_json, '}}', '}!')"),
         changing("UPDATE trial_user_attributes SET value_json = replace(value_json, 'ore', 'oxe')"),
         changing("UPDATE trial_user_attributes SET value_json = CAST(x'7bff7d' AS TEXT)"),

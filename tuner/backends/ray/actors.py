@@ -19,7 +19,7 @@ from ray.exceptions import GetTimeoutError, ObjectLostError, RayActorError
 
 from runtime.errors import UserError
 from tuner import __version__
-from tuner.measure.workers import Item, WorkerPool
+from tuner.measure.workers import WorkerPool
 
 _POLL_SECONDS = 0.5
 _END: Any = object()
@@ -132,7 +132,7 @@ class RayWorkerPool(WorkerPool[Any]):
                     ray.kill(remote.actor)
         self._remotes = sorted(groups[kept], key=lambda remote: remote.name)
 
-    def map(self, work: Callable[[Any, Item], None], items: Iterable[Item]) -> None:
+    def map[Item](self, work: Callable[[Any, Item], None], items: Iterable[Item]) -> None:
         fresh, again = iter(items), list[Item]()
 
         def serve(remote: _Remote) -> None:
