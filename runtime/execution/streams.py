@@ -46,7 +46,7 @@ class Stream:
         return None
 
     def make_room(self) -> None:
-        """Drop all graphs if there are too many. Pools that were made before must be let go."""
+        """Let go of all graphs, if there are too many."""
 
     def mark(self) -> Any:
         if self.device.type == "cuda":
@@ -64,9 +64,7 @@ class CudaStream(Stream):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._side = torch.cuda.Stream(device)
-        self._capturing = torch.cuda.Stream(device)
-        self._graphs: dict[Hashable, PassGraphs] = {}
-        self._scratch = torch.cuda.graph_pool_handle()
+        self._start_afresh()
 
         # One decode step has much the same layout as the last, so most uploads are there already.
         @lru_cache(maxsize=1024)
@@ -94,10 +92,16 @@ class CudaStream(Stream):
         return self._graphs.get(key)
 
     def make_room(self) -> None:
-        # Graphs go all together, since dropping one frees the cuBLAS workspace that the rest use.
         if len(self._graphs) >= _MOST_POOLS:
             torch.cuda.synchronize(self.device)
-            self._graphs, self._scratch = {}, torch.cuda.graph_pool_handle()
+            self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        # Dropping a graph frees the cuBLAS workspace of the stream that captured it. So graphs are
+        # dropped all together, and later ones are captured on another stream.
+        self._graphs: dict[Hashable, PassGraphs] = {}
+        self._capturing = torch.cuda.Stream(self.device)
+        self._scratch = torch.cuda.graph_pool_handle()
 
     def _capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
         main, graph = torch.cuda.current_stream(self.device), torch.cuda.CUDAGraph()

@@ -1,7 +1,7 @@
 """This compares fast kernels with the reference on ragged random inputs, on the actual device."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -25,6 +25,10 @@ class Case(NamedTuple):
     # For each entry: tokens already cached, and rows in the pass under test.
     entries: tuple[tuple[int, int], ...] = ((70, 1), (0, 19), (5, 0), (33, 6))
     seed: int = 0
+
+    def with_long_context(self) -> Self:
+        """Add an entry so long that a GPU reads it in tall tiles, and then splits it."""
+        return self._replace(entries=(*self.entries, (600, 2)))
 
 
 def check_kernels(kernels: Kernels, case: Case) -> None:
@@ -119,7 +123,7 @@ def _ragged_batch(
     )
     slot_mapping = torch.cat([slot_mapping, torch.tensor([-1, -1])])
     unused = torch.zeros_like(slot_mapping)
-    tree_mask = torch.randint(16, slot_mapping.shape, generator=generator)
+    tree_mask = torch.randint(2**62, slot_mapping.shape, generator=generator)
     return [
         *(x.int() for x in (unused, unused, slot_mapping, starts, first + counts, tables)),
         tree_mask,

@@ -124,7 +124,8 @@ class ModelLibrary:
         ranks = deployment.tensor_parallel if name == deployment.target else 1
         if fast:
             heads = shape.heads // ranks, -(-shape.kv_heads // ranks), shape.head_size
-            check_kernels(kernels, Case(*heads, shape.head_norms, shape.vocabulary, int8))
+            case = Case(*heads, shape.head_norms, shape.vocabulary, int8)
+            check_kernels(kernels, case.with_long_context() if self.device.type == "cuda" else case)
         if ranks > 1:
             threads = max(torch.get_num_threads() // ranks, 1)
             model = self.checkpoints[name], self._weights

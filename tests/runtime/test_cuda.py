@@ -20,7 +20,7 @@ pytestmark = [
 def test_triton_kernels_match_the_reference(dtype):
     kernels = choose_kernels(torch.device("cuda"), getattr(torch, dtype), 16, fast=True)
     for seed in range(2):
-        check_kernels(kernels, random_case(seed, sizes=(64, 128)))
+        check_kernels(kernels, random_case(seed, sizes=(64, 128)).with_long_context())
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,7 @@ from triton.runtime.jit import JITFunction, mangle_type
 
 from runtime import Engine, EngineConfig
 from runtime.kernels import check
-from runtime.kernels.cuda import TritonKernels, attention, cutoff, linear, rows, sampling
-from runtime.kernels.cuda.tiles import Card
+from runtime.kernels.cuda import TritonKernels, attention, cutoff, rows, sampling
 from runtime.kernels.interface import Batch
 from tests.helpers import mixed_params, outputs, prompts
 from tests.runtime.test_kernels import random_case
@@ -31,6 +30,7 @@ def interpret(target, draft):
         check.check_kernels(TritonKernels(CPU, dtype), random_case(seed, sizes=(8, 16, 80)))
 
     kernels = TritonKernels(CPU, torch.float32)
+    check.check_kernels(kernels, check.Case(3, 1, 16, False, 100).with_long_context())
     logits = (torch.randn(4, 300, generator=torch.Generator().manual_seed(0)) * 3).bfloat16()
     logits[2:] -= 30
     settings = torch.tensor([[1, 7, 1, 0], [1, 0, 0.9, 0]] * 2)
@@ -55,13 +55,10 @@ class Compiling(TritonKernels):
     def __init__(self, capability):
         super().__init__(CPU, torch.bfloat16)
         self.capability, self.binaries = capability, {}
-        self.card = Card(hopper=capability == 90)
-        self.overlap = int(self.card.hopper)
 
     def launch(self, kernel, grid, *arguments, **options):
         signature, constants, aligned = {}, {}, {}
-        values = *arguments, self.overlap
-        for index, (param, value) in enumerate(zip(kernel.params, values, strict=True)):
+        for index, (param, value) in enumerate(zip(kernel.params, arguments, strict=True)):
             signature[param.name] = "constexpr" if param.is_constexpr else mangle_type(value)
             if param.is_constexpr or value is None:
                 constants[param.name] = value
@@ -98,8 +95,8 @@ def compile_all(capability):
         assert kernel is not attention.attend or "cp.async.cg" in binary.asm["ptx"]
     written = {
         kernel
-        for module in (attention, cutoff, linear, rows, sampling)
+        for module in (attention, cutoff, rows, sampling)
         for name, kernel in inspect.getmembers(module, lambda x: isinstance(x, JITFunction))
-        if "OVERLAP" in kernel.arg_names and name != "wait_for_inputs"
+        if not name.startswith("_") and name != "load_logits"
     }
     assert {kernel for kernel, _ in kernels.binaries} == written

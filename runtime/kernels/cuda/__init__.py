@@ -1,47 +1,42 @@
 """The CUDA kernels use cuBLAS for matrix products, and Triton for everything between them."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from runtime.kernels.cuda import attention, cutoff, linear, rows, sampling, tiles
-from runtime.kernels.interface import Array, Batch, Distribution, Matrix
+from runtime.kernels.cuda import attention, cutoff, rows, sampling
+from runtime.kernels.interface import Array, Batch, Distribution
 from runtime.kernels.reference import ReferenceKernels
 from runtime.limits import BLOCK_TOKENS
 from runtime.proposers.branching import OPTIONS
 
+_ENOUGH_PROGRAMS = 256  # about two for each multiprocessor of a large card
 _VOCABULARY_BLOCK = 2048
 
 
+class _Tile(NamedTuple):
+    """Attention takes this many query vectors, or lanes, and this many keys at a time."""
+
+    lanes: int
+    keys: int
+    stages: int  # of the pipeline that loads the keys
+    warps: int
+
+    @classmethod
+    def of(cls, rows: int, group: int, key_bytes: int) -> Self:
+        # Decodes would leave a tall tile empty, and prefills would reread keys with a short one.
+        narrow = key_bytes <= 256
+        most = 128 if narrow and rows > 256 else 64
+        lanes = max(min(next_power_of_2(rows * group), most), next_power_of_2(group), 16)
+        return cls(lanes, *((64, 3) if narrow else (32, 2)), 8 if lanes >= 128 else 4)
+
+
 class TritonKernels(ReferenceKernels):
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(device, dtype)
-        self.card = tiles.Card.of(device)
-        self.overlap = int(self.card.hopper)
-
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-        launched = kernel[grid](*arguments, self.overlap, launch_pdl=bool(self.overlap), **options)
-        self.compiled.add(launched)
-
-    def linear(self, x: Array, matrix: Matrix) -> Array:
-        outputs, inputs = matrix.weight.shape
-        tile = tiles.for_linear(self.card, len(x), outputs, inputs, self.dtype.itemsize)
-        if tile is None:
-            return super().linear(x, matrix)
-        out, threads = x.new_empty(len(x), outputs), 32 * tile.warps
-        ahead = min(tile.ahead // (2 * outputs), inputs) * tile.columns // threads // 8 * 8
-        self.launch(
-            linear.linear,
-            (cdiv(outputs, tile.columns),),
-            *(out, x.contiguous(), *matrix, len(x), outputs, inputs, ahead),
-            *(tile.rows, tile.columns, tile.depth, threads, matrix.bias is not None, tile.swap),
-            num_warps=tile.warps,
-            num_stages=tile.stages,
-        )
-        return out
+        self.compiled.add(kernel[grid](*arguments, **options))
 
     def add_rms_norm(
         self, residual: Array, update: Array | None, weight: Array, eps: float
@@ -77,8 +72,8 @@ class TritonKernels(ReferenceKernels):
         count, heads, size = queries.shape
         kv_heads, entries = cache.shape[3], len(batch.context)
         group, size_block = heads // kv_heads, max(next_power_of_2(size), 16)
-        tile = tiles.for_attention(self.card, batch.longest, group, size_block * cache.itemsize)
-        spare = max(tile.programs // kv_heads, 1)
+        tile = _Tile.of(batch.longest, group, size_block * cache.itemsize)
+        spare = max(_ENOUGH_PROGRAMS // kv_heads, 1)
         parts = count // (tile.lanes // group) + min(entries, count) + spare
         out = queries.new_empty(count, heads * size)
         log_sums = out.new_empty(parts * kv_heads * tile.lanes, dtype=torch.float32)
@@ -88,7 +83,7 @@ class TritonKernels(ReferenceKernels):
             attention.attend,
             (parts * kv_heads,),
             *(*results, row_parts, queries, cache[:, layer]),
-            *(batch.starts, batch.context, batch.tables, batch.tree_mask if self.trees else None),
+            *(batch.starts, batch.context, batch.tables, batch.tree_mask),
             *(entries, *batch.tables.stride(), spare, math.log2(math.e) / math.sqrt(size)),
             *(cache.stride(0), kv_heads, group, size, size_block, BLOCK_TOKENS),
             *(max(next_power_of_2(entries), 128), tile.lanes, tile.keys, tile.stages),
@@ -102,8 +97,6 @@ class TritonKernels(ReferenceKernels):
             *(size, size_block, tile.lanes, max(8192 // (group_block * size_block), 1)),
         )
         return out
-
-    trees = True
 
     def gated(self, gate_up: Array) -> Array:
         width, block = gate_up.shape[1] // 2, 1024

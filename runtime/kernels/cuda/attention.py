@@ -8,8 +8,6 @@ each program works out for itself which part is its own.
 import triton
 import triton.language as tl
 
-from runtime.kernels.cuda.overlap import wait_for_inputs
-
 
 @triton.jit
 def _find_part(  # type: ignore[no-untyped-def]
@@ -80,10 +78,8 @@ def _attend_keys(  # type: ignore[no-untyped-def]
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
         if MASKED:
             back = own[:, None] - key[None, :]
-            visible = back >= 0
-            if hides is not None:
-                shift = tl.minimum(tl.maximum(back - 1, 0), 63).to(tl.int64)
-                visible &= (back == 0) | ((hides[:, None] >> shift) & 1 == 0)
+            shift = tl.minimum(tl.maximum(back - 1, 0), 63).to(tl.int64)
+            visible = (back == 0) | ((back > 0) & ((hides[:, None] >> shift) & 1 == 0))
             scores = tl.where(visible, scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1) * SCALE)
         weights, shrink = tl.exp2(scores * SCALE - new_top[:, None]), tl.exp2(top - new_top)
@@ -121,7 +117,6 @@ def attend(  # type: ignore[no-untyped-def]
     LANES: tl.constexpr,
     KEYS: tl.constexpr,
     STAGES: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ):
     """The grid is parts times KV heads. `cache` starts at this layer.
 
@@ -129,7 +124,6 @@ def attend(  # type: ignore[no-untyped-def]
     [parts, KV_HEADS, LANES, SIZE], with `log_sums` in base 2. For each row, `row_parts` gets its
     first lane there and its number of parts.
     """
-    wait_for_inputs(OVERLAP)
     ROWS: tl.constexpr = LANES // GROUP
     part, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     entry, within, splits = _find_part(
@@ -152,9 +146,9 @@ def attend(  # type: ignore[no-untyped-def]
     keys = earlier + tl.minimum(first + ROWS, rows)
     span = tl.cdiv(tl.cdiv(keys, splits), KEYS) * KEYS
     low, high = split * span, tl.minimum(keys, (split + 1) * span)
-    hides, clear = None, earlier + first + 1  # Every lane sees all keys before `clear`.
-    if tree_mask is not None:
-        hides, clear = tl.load(tree_mask + start + row, live, 0), tl.maximum(clear - 64, 0)
+    hides = tl.load(tree_mask + start + row, live, 0)
+    # A tree hides only the last 63 keys, so every lane sees all keys before `clear`.
+    clear = tl.maximum(earlier + first - 63, 0)
     clear = tl.maximum(low, tl.minimum(clear, high) // KEYS * KEYS)
 
     state = (
@@ -212,10 +206,8 @@ def merge(  # type: ignore[no-untyped-def]
     SIZE_BLOCK: tl.constexpr,
     LANES: tl.constexpr,
     AT_ONCE: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ):
     """Join the parts that `attend` left apart. The grid is rows by KV heads."""
-    wait_for_inputs(OVERLAP)
     row, kv_head = tl.program_id(0), tl.program_id(1)
     held, splits = tl.load(row_parts + 2 * row), tl.load(row_parts + 2 * row + 1)
     if (row >= tl.load(starts + entries)) | (splits == 1):

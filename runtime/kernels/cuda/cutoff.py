@@ -8,7 +8,6 @@ count tokens for top-k, and as many more add up their probabilities for top-p.
 import triton
 import triton.language as tl
 
-from runtime.kernels.cuda.overlap import wait_for_inputs
 from runtime.kernels.cuda.sampling import load_logits
 
 PASS_BITS = 4
@@ -62,13 +61,11 @@ def cutoff_pass(  # type: ignore[no-untyped-def]
     BLOCK: tl.constexpr,
     BLOCKS_BLOCK: tl.constexpr,
     PASSES: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ):
     """The grid is rows by blocks. `sums` is [rows, 2 * PASSES, blocks, CANDIDATES].
 
     When all passes are `done`, this writes the cutoffs, and the grid is rows.
     """
-    wait_for_inputs(OVERLAP)
     BLOCKS: tl.constexpr = (VOCABULARY + BLOCK - 1) // BLOCK
     row, block = tl.program_id(0), tl.program_id(1)
     heat, top_k = tl.load(settings + 4 * row), tl.load(settings + 4 * row + 1)

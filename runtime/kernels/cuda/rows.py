@@ -3,8 +3,6 @@
 import triton
 import triton.language as tl
 
-from runtime.kernels.cuda.overlap import wait_for_inputs
-
 
 @triton.jit
 def add_rms_norm(  # type: ignore[no-untyped-def]
@@ -15,10 +13,8 @@ def add_rms_norm(  # type: ignore[no-untyped-def]
     eps,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ):
     """The grid is rows."""
-    wait_for_inputs(OVERLAP)
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + column
@@ -32,9 +28,8 @@ def add_rms_norm(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def gated(out, gate_up, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):  # type: ignore[no-untyped-def]
+def gated(out, gate_up, WIDTH: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
     """The grid is rows by blocks of columns."""
-    wait_for_inputs(OVERLAP)
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < WIDTH
@@ -59,10 +54,8 @@ def rope_store(  # type: ignore[no-untyped-def]
     SIZE: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
     PAGE: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ):
     """The grid is rows by blocks of heads: queries, keys, values. `cache` starts at this layer."""
-    wait_for_inputs(OVERLAP)
     row, index = tl.program_id(0).to(tl.int64), tl.arange(0, HALF_BLOCK)[None, :]
     head = tl.program_id(1) * HEADS_BLOCK + tl.arange(0, HEADS_BLOCK)[:, None]
     inside = (index < SIZE // 2) & (head < HEADS + 2 * KV_HEADS)

@@ -8,7 +8,6 @@ import triton.language as tl
 
 from runtime import step
 from runtime.kernels import noise
-from runtime.kernels.cuda.overlap import wait_for_inputs
 from runtime.proposers import branching
 
 _FIRST, _SECOND = map(tl.constexpr, noise.MULTIPLIERS)
@@ -76,10 +75,8 @@ def pick_in_block(  # type: ignore[no-untyped-def]
     positions,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ):
     """The grid is rows by blocks of the vocabulary."""
-    wait_for_inputs(OVERLAP)
     row, token = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     score = load_logits(logits, row, token, VOCABULARY)
     score = tl.where(score < tl.load(cutoff + row), float("-inf"), score)
@@ -104,10 +101,8 @@ def pick_residual_in_block(  # type: ignore[no-untyped-def]
     positions,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ):
     """The grid is rows by blocks of the vocabulary."""
-    wait_for_inputs(OVERLAP)
     row, token = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     target_score = _scaled(target, temperature, target_cutoff, row, token, VOCABULARY)
     draft_score = _scaled(draft, temperature, draft_cutoff, row, token, VOCABULARY)
@@ -120,10 +115,9 @@ def pick_residual_in_block(  # type: ignore[no-untyped-def]
 
 @triton.jit
 def choose(  # type: ignore[no-untyped-def]
-    picks, scores, tokens, PARTS: tl.constexpr, PARTS_BLOCK: tl.constexpr, OVERLAP: tl.constexpr
+    picks, scores, tokens, PARTS: tl.constexpr, PARTS_BLOCK: tl.constexpr
 ):
     """Pick the best of the blocks' winners. The grid is rows."""
-    wait_for_inputs(OVERLAP)
     row, part = tl.program_id(0), tl.arange(0, PARTS_BLOCK)
     score = tl.load(scores + row * PARTS + part, part < PARTS, float("-inf"))
     best, index = tl.max(score, 0, return_indices=True)
@@ -139,10 +133,8 @@ def log_mass_in_block(  # type: ignore[no-untyped-def]
     cutoff,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ):
     """The grid is rows by blocks of the vocabulary."""
-    wait_for_inputs(OVERLAP)
     row, token = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     score = _scaled(logits, temperature, cutoff, row, token, VOCABULARY)
     tl.store(out + row * tl.num_programs(1) + tl.program_id(1), _log_sum(score))
@@ -174,10 +166,8 @@ def options_in_block(  # type: ignore[no-untyped-def]
     positions,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ):
     """Keep a block's best tokens and its log mass. The grid is rows by blocks of the vocabulary."""
-    wait_for_inputs(OVERLAP)
     row, token = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     score, heat = load_logits(logits, row, token, VOCABULARY), tl.load(temperature + row)
     if heat > 0:
@@ -200,10 +190,8 @@ def choose_options(  # type: ignore[no-untyped-def]
     tokens,
     PARTS: tl.constexpr,
     PARTS_BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ):
     """Pick the best of the blocks' best tokens. The grid is rows."""
-    wait_for_inputs(OVERLAP)
     row, part, kept = (
         tl.program_id(0),
         tl.arange(0, PARTS_BLOCK),
