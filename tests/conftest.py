@@ -61,8 +61,9 @@ def engine_with(_shared_engine, base):
 
 
 @pytest.fixture(scope="session")
-def tuner():
+def tuner(base):
     """Start the real command."""
+    Engine(base)  # This compiles the kernels, which would outlast a test's wait for the command.
 
     def start(*arguments, **options):
         command = [sys.executable, "-m", "tuner", *map(str, arguments)]
